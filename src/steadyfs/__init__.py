@@ -1,0 +1,55 @@
+"""Train from NFS and remote mounts without I/O errors, hangs or waiting."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._base.errors import ConfigError, CorruptImageError, SourceUnavailableError
+from ._files import configure, local_path, open, prefetch, read_bytes, stats
+
+if TYPE_CHECKING:
+    from . import torch as torch
+    from ._filesystem import filesystem
+    from ._image import load_image, open_image
+    from ._install import install, uninstall
+    from ._prewarm import prewarm
+
+__all__ = [
+    "ConfigError",
+    "CorruptImageError",
+    "SourceUnavailableError",
+    "configure",
+    "filesystem",
+    "install",
+    "load_image",
+    "local_path",
+    "open",
+    "open_image",
+    "prefetch",
+    "prewarm",
+    "read_bytes",
+    "stats",
+    "uninstall",
+]
+
+# These need torch, fsspec or Pillow, which the commands and many readers can do without.
+_ON_FIRST_USE = {
+    "filesystem": "_filesystem",
+    "install": "_install",
+    "load_image": "_image",
+    "open_image": "_image",
+    "prewarm": "_prewarm",
+    "uninstall": "_install",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "torch":
+            return importlib.import_module(".torch", __name__)
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'steadyfs' has no attribute {name!r}")
+        found = globals()[name] = getattr(importlib.import_module(f".{_ON_FIRST_USE[name]}", __name__), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return __all__

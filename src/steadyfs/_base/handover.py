@@ -1,0 +1,34 @@
+"""What a process hands to its workers, however they are started.
+
+A forked worker inherits it. Under spawn and forkserver, multiprocessing pickles each new process together with
+its parent's `_config` table. Unlike the environment, that reaches the children of a forkserver that is already
+running, and keeps credentials out of programs that are not workers.
+"""
+
+import multiprocessing
+import time
+from collections.abc import Callable
+from typing import Any
+
+_first = multiprocessing.parent_process() or multiprocessing.current_process()
+
+#: A job is named by its first process and the time when it imported steadyfs.
+values: dict[str, Any] = {"job": f"{_first.pid}-{time.time_ns()}"}
+#: Run in a new worker once `values` has arrived.
+on_arrival: list[Callable[[], None]] = []
+
+
+def arrive(handed: dict[str, Any]) -> "_Parcel":
+    values.clear()
+    values.update(handed)
+    for action in on_arrival:
+        action()
+    return _Parcel()
+
+
+class _Parcel:
+    def __reduce__(self) -> tuple[object, ...]:
+        return arrive, (values,)
+
+
+multiprocessing.current_process()._config["steadyfs"] = _Parcel()  # type: ignore[attr-defined]

@@ -1,0 +1,129 @@
+"""Each setting's name, default and spelling."""
+
+import contextlib
+import difflib
+import errno
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import humanfriendly
+
+MOST_OPEN = 4096
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How one folder is read. Times are in seconds."""
+
+    timeout: float = 10
+    give_up_after: float = 900
+    max_open: int = 128
+    revalidate: float = 0  # how long a check holds: 0 is "always", infinity is "never"
+    retry_also: frozenset[int] = frozenset()
+    use_cache: bool | None = None  # None: for all but local disks
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    dir: str | None = None
+    max_size: int | None = None
+    min_free: int | float = 0.15  # an int is bytes, a float is a share of the disk
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]
+
+
+def _duration(value: object, **words: float) -> float:
+    text = str(value).strip().lower()
+    if text in words:
+        return words[text]
+    with contextlib.suppress(humanfriendly.InvalidTimespan):
+        if not text.startswith("-") and (seconds := float(humanfriendly.parse_timespan(text))) > 0:
+            return seconds
+    hint = "".join(f'; did you mean "{word}"?' for word in difflib.get_close_matches(text, list(words), n=1))
+    raise ValueError('expected a duration such as "10s" or "15m"' + "".join(f', or "{word}"' for word in words) + hint)
+
+
+def size(value: object) -> int:
+    with contextlib.suppress(humanfriendly.InvalidSize):
+        text = str(int(value)) if isinstance(value, float) and math.isfinite(value) else str(value).strip()
+        # humanfriendly reads any unit by its first letter, so "1.5.2" or "2 trees" would pass.
+        if re.fullmatch(r"\d+(\.\d+)?\s*([kmgtp]i?b?|b|bytes)?", text, re.IGNORECASE):
+            return int(humanfriendly.parse_size(text))
+    raise ValueError('expected a size such as "200GB" or "512MiB"')
+
+
+def _size_or_share(value: object) -> int | float:
+    if found := re.fullmatch(r"\s*(\d\d?(\.\d+)?)\s*%\s*", str(value)):
+        return float(found[1]) / 100
+    with contextlib.suppress(ValueError):
+        if not re.fullmatch(r"0\.\d*[1-9]\d*", str(value)):  # more likely a share than less than a byte
+            return size(value)
+    raise ValueError('expected a share below 100% such as "15%", or a size such as "20GB"')
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"\s*\d{1,9}\s*", str(value)) or not 1 <= int(str(value)) <= MOST_OPEN:
+        raise ValueError(f"expected a whole number from 1 to {MOST_OPEN}")
+    return int(str(value))
+
+
+def _switch(value: object) -> bool:
+    if str(value).strip():
+        with contextlib.suppress(ValueError):
+            return bool(humanfriendly.coerce_boolean(str(value)))
+    raise ValueError("expected true or false")
+
+
+def _errnos(value: object) -> frozenset[int]:
+    names = re.findall(r"[^\s,;'\"\[\](){}]+", " ".join(map(str, value)) if isinstance(value, list) else str(value))
+    known = {name: getattr(errno, name) for name in dir(errno) if name.startswith("E")}
+    for name in names:
+        if not name.isdecimal() and name.upper() not in known:
+            raise ValueError(f'expected errno names or numbers; did you mean "{nearest(name.upper(), known)}"?')
+    return frozenset(int(name) if name.isdecimal() else known[name.upper()] for name in names)
+
+
+def _table(value: object) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise ValueError("expected a table (in the environment, a JSON object)")
+    return dict(value)
+
+
+def folder(value: object) -> str:
+    """Expand `~`, `$NAME` and `${NAME}`. An unset variable is an error: left as it is, it would name a real folder."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
+        raise ValueError("expected the name of a folder")
+
+    def expand(found: re.Match[str]) -> str:
+        name = found[1] or found[2] or found[3]
+        if not os.environ.get(name):
+            raise ValueError(f"the variable {name} is not set")
+        return os.environ[name]
+
+    path = os.path.expanduser(re.sub(r"\$(\w+)|\$\{([^}]+)\}|%([A-Za-z_]\w+)%", expand, os.fspath(value)))
+    if path.startswith("~"):
+        raise ValueError("there is no such home folder")
+    return path
+
+
+Parsers = Mapping[str, Callable[[object], object]]
+POLICY: Parsers = {
+    "timeout": _duration,
+    "give_up_after": lambda value: _duration(value, never=math.inf),
+    "max_open": _count,
+    "revalidate": lambda value: _duration(value, always=0, never=math.inf),
+    "retry_also": _errnos,
+    "use_cache": _switch,
+    "storage_options": _table,
+}
+CACHE: Parsers = {"dir": folder, "max_size": size, "min_free": _size_or_share}

@@ -1,0 +1,124 @@
+"""The system calls that differ between platforms, and the real ones that `install` replaces."""
+
+import errno
+import os
+import sys
+from builtins import open as real_open
+from os import lstat, scandir, stat
+from stat import S_ISDIR
+
+__all__ = [
+    "BINARY",
+    "USER",
+    "Descriptor",
+    "descriptor_limit",
+    "lstat",
+    "make_private",
+    "pread",
+    "pwrite",
+    "real_open",
+    "scandir",
+    "stat",
+    "try_lock",
+    "unlock",
+]
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes import wintypes
+
+    BINARY = os.O_BINARY
+    USER = os.environ.get("USERNAME", "user")
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _END_OF_FILE, _LOCK_HELD = 38, 33
+
+    class _Overlapped(ctypes.Structure):
+        _fields_ = (("status", ctypes.c_size_t * 2), ("offset", ctypes.c_uint64), ("event", wintypes.HANDLE))
+
+    def _call(function: str, fd: int, offset: int, *args: object, expected: int = 0) -> bool:
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(fd))
+        if getattr(_kernel, function)(handle, *args, ctypes.byref(_Overlapped(offset=offset))):
+            return True
+        if ctypes.get_last_error() != expected:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return False
+
+    def pread(fd: int, size: int, offset: int, /) -> bytes:
+        buffer, done = ctypes.create_string_buffer(size), wintypes.DWORD()
+        _call("ReadFile", fd, offset, buffer, size, ctypes.byref(done), expected=_END_OF_FILE)
+        return ctypes.string_at(buffer, done.value)
+
+    def _pwrite(fd: int, data: bytes, offset: int, /) -> int:
+        done = wintypes.DWORD()
+        _call("WriteFile", fd, offset, data, len(data), ctypes.byref(done))
+        return done.value
+
+    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
+        exclusive_without_waiting = 3
+        return _call("LockFileEx", fd, offset, exclusive_without_waiting, 0, size, 0, expected=_LOCK_HELD)
+
+    def unlock(fd: int, offset: int, size: int = 1) -> None:
+        _call("UnlockFileEx", fd, offset, 0, size, 0)
+
+    def descriptor_limit() -> int:
+        return 8192
+
+else:
+    import fcntl
+    import resource
+    from os import pread
+    from os import pwrite as _pwrite
+
+    BINARY = 0
+    USER = str(os.geteuid())
+
+    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
+        """Lock a range for this process. The lock ends with the process, and is not inherited."""
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, size, offset)
+        except OSError as error:
+            # Any other errno means a disk without locks. They only save work, so go on without.
+            return error.errno not in (errno.EAGAIN, errno.EACCES)
+        return True
+
+    def unlock(fd: int, offset: int, size: int = 1) -> None:
+        try:  # noqa: SIM105 (contextlib.suppress would double the cost)
+            fcntl.lockf(fd, fcntl.LOCK_UN, size, offset)
+        except OSError:
+            pass
+
+    def descriptor_limit() -> int:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return limit if limit > 0 else 1 << 20
+
+
+def pwrite(fd: int, data: bytes, offset: int) -> None:
+    """Write all of `data`. A short write means that the disk filled up."""
+    if _pwrite(fd, data, offset) != len(data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class Descriptor:
+    """A file that stays open while any thread refers to it, so that its number is never reused under one."""
+
+    __slots__ = ("__weakref__", "fd")
+
+    def __init__(self, path: str, flags: int = 0) -> None:
+        self.fd = -1
+        self.fd = os.open(path, os.O_RDWR | BINARY | flags, 0o600)
+
+    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+        if self.fd >= 0:
+            close(self.fd)
+
+
+def make_private(folder: str) -> None:
+    """Create a folder that only this user can enter, or make sure that the existing one is such."""
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if sys.platform != "win32":
+        found = lstat(folder)
+        if not S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, "Not a folder that this user owns", folder)
+        if found.st_mode & 0o077:
+            os.chmod(folder, 0o700)

@@ -1,0 +1,1 @@
+"""The checksummed, bounded cache on the local disk."""

@@ -1,0 +1,169 @@
+"""The cache as the read path sees it. It can fail; its methods cannot."""
+
+import errno
+import math
+import threading
+import time
+from time import monotonic
+
+from .._base.job import Job, tag_of
+from .._base.locks import LockFile
+from .._base.options import CacheSettings
+from .._base.text import printable
+from . import space
+from .index import CLAIMS, EVICTING, Entry
+from .store import Store, key_of, seal
+
+_LOOK_EVERY = 0.5  # seconds between looks at whether the folder is still there
+_REST = 5.0  # after a failure
+_STAMP_EVERY = 60.0
+_IDLE_AT_LEAST = 600.0
+_EVICTION_PATIENCE = 30.0
+_LONGEST_NAME = 65535
+
+
+class Cache:
+    def __init__(self, folder: str | None, settings: CacheSettings, job: Job) -> None:
+        self.folder = folder
+        self._settings = settings
+        self._job = job
+        self._store: Store | None = None
+        self._opening = threading.Lock()
+        self._next_look = self._next_write = self._next_eviction = 0.0
+
+    @property
+    def max_size(self) -> int:
+        return self._store.max_size if self._store else 0
+
+    def find(self, key: int) -> Entry | None:
+        try:
+            store = self._store if monotonic() < self._next_look else self._look()
+            entry = store.find(key) if store else None
+        except OSError as error:
+            self._failed(error)
+            return None
+        return entry if entry is not None and entry.pack else None
+
+    def load(self, key: int, entry: Entry, checked: float = 0) -> bytes | None:
+        """The entry's bytes, or None if they are gone or damaged. `checked` is when the source vouched for them."""
+        store = self._store
+        try:
+            data = store.load(key, entry) if store else None
+            if data is None:
+                self._warn("holds a damaged entry")
+        except OSError as error:
+            data = None
+            if not isinstance(error, FileNotFoundError):
+                self._failed(error)
+        if data is None:
+            self.drop(entry)
+            return None
+        now = time.time()
+        if checked or entry.job != self._job.tag or not 0 <= now - entry.used < _STAMP_EVERY:
+            if checked:
+                self._replace(entry, Entry(*entry[:8], self._job.tag, seal(entry.checksum, checked), checked, now))
+            else:
+                self._replace(entry, Entry(*entry[:8], self._job.tag, entry.seal, entry.checked, now))
+        return data
+
+    def checked_since(self, entry: Entry, when: float) -> bool:
+        return when <= entry.checked <= time.time() and entry.seal == seal(entry.checksum, entry.checked)
+
+    def drop(self, entry: Entry) -> None:
+        self._replace(entry, None)
+
+    def keep(self, name: bytes, kind: int, version: int, data: bytes, checked: float, insist: bool) -> bool:
+        """Add an entry if there is room. With `insist`, make room without waiting to miss it a second time."""
+        store = self._store
+        if store is None or monotonic() < self._next_write or len(name) > _LONGEST_NAME:
+            return False
+        draft = Entry(0, version, 0, 0, 0, 0, 0, kind, self._job.tag, 0, checked, time.time())
+        try:
+            while missing := store.add(name, data, draft):
+                # Until a job misses a file twice, what it has not touched may simply lie ahead in its first epoch.
+                ghost = store.find(key_of(name))
+                again = ghost is not None and not ghost.pack and ghost.job == self._job.tag
+                if not again and not insist:
+                    store.add_ghost(key_of(name), self._job.tag)
+                    return False
+                idle_since = min(ghost.used, time.time() - _IDLE_AT_LEAST) if ghost and again else -math.inf
+                if len(data) > store.max_size or not self._make_room(store, missing, idle_since):
+                    return False
+        except OSError as error:
+            self._failed(error)
+            return False
+        return True
+
+    def claim(self, key: int) -> "Claim | None":
+        """The right to fetch a file, so that others wait for it. None if another reader has it."""
+        file, number = self._store.index.file if self._store else None, CLAIMS + (key >> 80)
+        return Claim(file, number) if file is None or file.try_lock(number) else None
+
+    def _make_room(self, store: Store, missing: int, idle_since: float) -> bool:
+        began = monotonic()
+        if began < self._next_eviction:
+            return False
+        if not store.index.file.try_lock(EVICTING):
+            while not store.index.file.try_lock(EVICTING):
+                if monotonic() - began > _EVICTION_PATIENCE:  # its process may have been stopped
+                    self._next_eviction = monotonic() + 10 * _EVICTION_PATIENCE
+                    return False
+                time.sleep(0.005)
+            store.index.file.unlock(EVICTING)
+            return True  # somebody else may have made enough
+        try:
+            if space.evict(store, missing, {tag_of(job) for job in self._job.running()}, idle_since):
+                return True
+            self._next_eviction = monotonic() + 50 * (monotonic() - began)  # so fruitless scans cost 2% at most
+            return False
+        finally:
+            store.index.file.unlock(EVICTING)
+
+    def _replace(self, old: Entry, new: Entry | None) -> None:
+        try:
+            if self._store:
+                self._store.replace(old, new)
+        except OSError as error:
+            self._failed(error)
+
+    def _look(self) -> Store | None:
+        with self._opening:
+            if monotonic() < self._next_look:
+                return self._store
+            try:
+                if self._store and not self._store.is_there():
+                    self._store = None
+                    self._warn("was deleted")
+                if self._store:
+                    self._store.index.header()
+                elif self.folder:
+                    self._store = Store(self.folder, self._settings)
+                else:
+                    advice = "Set dir under [cache] to a folder on a local disk."
+                    self._job.warn("cache", f"found no local disk for the cache, so nothing is cached. {advice}")
+            finally:
+                self._next_look = monotonic() + (_LOOK_EVERY if self._store else _REST)
+            return self._store
+
+    def _failed(self, error: OSError) -> None:
+        if error.errno == errno.ENOENT and self._store:
+            self._next_look = 0  # deleted: start a new one
+        elif error.errno not in (errno.EMFILE, errno.ENFILE):  # no fault of the cache's
+            self._next_write = monotonic() + _REST
+            self._warn(f"is failing ({printable(error.strerror or error)})")
+
+    def _warn(self, what: str) -> None:
+        self._job.warn(
+            "cache", f"the cache in {printable(self.folder)} {what}. Reads go to the source where they must."
+        )
+
+
+class Claim:
+    __slots__ = ("_file", "_number")
+
+    def __init__(self, file: LockFile | None, number: int) -> None:
+        self._file, self._number = file, number
+
+    def release(self) -> None:
+        if self._file:
+            self._file.unlock(self._number)

@@ -1,0 +1,181 @@
+"""The index: a hash table in one file, with a page for each bucket, so that a look-up is one read.
+
+It is read and written with pread and pwrite. Mapped, a truncated file or a full disk would be SIGBUS.
+"""
+
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from .._base.locks import LockFile
+from .._base.system import pread, pwrite
+
+PAGE = 4096
+_SLOT = struct.Struct("<QQQIIIHHIIdd")
+SLOT = _SLOT.size
+_FREE = bytes(SLOT)
+_HEADER = struct.Struct("<QQQQ")
+_CHECKSUM = struct.Struct("<Q")
+_LOCK_PATIENCE = 5.0
+#: Lock numbers. Those from CLAIMS up are for single files.
+_WRITING, EVICTING, CLAIMS = 0, 1, 2
+
+
+class Entry(NamedTuple):
+    key: int
+    version: int  # 0: it cannot be checked
+    checksum: int
+    pack: int  # 0: a ghost, which only records that a job missed this key when there was no room
+    offset: int
+    size: int
+    name_size: int  # the name follows the data in the pack
+    kind: int
+    job: int  # the last to use it
+    seal: int  # binds `checked` to this entry
+    checked: float
+    used: float
+
+
+class Header:
+    """Where the next entry goes, and how much the other packs hold."""
+
+    __slots__ = ("buckets", "end", "pack", "rest")
+
+    def __init__(self, buckets: int, pack: int, end: int, rest: int) -> None:
+        self.buckets, self.pack, self.end, self.rest = buckets, pack, end, rest
+
+    @property
+    def total(self) -> int:
+        return PAGE + self.buckets * PAGE + self.rest + self.end
+
+
+class Index:
+    """Writers hold the lock (`with index:`). Readers need none, because each entry's checksum has the last word."""
+
+    def __init__(self, path: str) -> None:
+        self.file = LockFile.at(path)
+        self._fd = self.file.fd
+        self._mask = 0
+        self._threads = threading.Lock()
+        self._stuck = False
+        self.header()
+
+    def find(self, key: int) -> Entry | None:
+        page = pread(self._fd, PAGE, PAGE + (key & self._mask) * PAGE)
+        at = _position(page, key)
+        return None if at < 0 else tuple.__new__(Entry, _SLOT.unpack_from(page, at))
+
+    def has_grown(self) -> bool:
+        mask = self._mask
+        self.header()
+        return mask != self._mask
+
+    def header(self) -> Header | None:
+        """None if it is missing or damaged."""
+        raw = pread(self._fd, _HEADER.size + 8, 0)
+        if raw[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(raw[: _HEADER.size])):
+            self._mask = max(self.buckets_on_disk(), 1) - 1
+            return None
+        header = Header(*_HEADER.unpack_from(raw))
+        self._mask = header.buckets - 1
+        return header
+
+    def buckets_on_disk(self) -> int:
+        pages = os.fstat(self._fd).st_size // PAGE - 1
+        return 1 << pages.bit_length() - 1 if pages > 0 else 0
+
+    def entries(self) -> Iterator[Entry]:
+        """All but the ghosts."""
+        self.header()
+        mask, step = self._mask, 64
+        for first in range(0, mask + 1, step):
+            pages = pread(self._fd, min(step, mask + 1) * PAGE, PAGE + first * PAGE)
+            for number, fields in enumerate(_SLOT.iter_unpack(pages[: len(pages) - len(pages) % SLOT])):
+                if fields[3] and fields[0] & mask == first + number // (PAGE // SLOT):
+                    yield tuple.__new__(Entry, fields)
+
+    # Under the lock
+
+    def __enter__(self) -> None:
+        self._threads.acquire()
+        try:
+            if not self.file.try_lock(_WRITING):
+                self._wait_for_lock()
+        except BaseException:
+            self._threads.release()
+            raise
+        self._stuck = False
+
+    def __exit__(self, *_: object) -> None:
+        self.file.unlock(_WRITING)
+        self._threads.release()
+
+    def _wait_for_lock(self) -> None:
+        began = time.monotonic()
+        while not self.file.try_lock(_WRITING):
+            waited = time.monotonic() - began
+            self._stuck |= waited > _LOCK_PATIENCE
+            if self._stuck:
+                raise TimeoutError("another process holds its lock, and may have been stopped")
+            time.sleep(min(waited / 4, 0.01))
+
+    def write_header(self, header: Header) -> None:
+        raw = _HEADER.pack(header.buckets, header.pack, header.end, header.rest)
+        pwrite(self._fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
+        self._mask = header.buckets - 1
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._fd, size)
+
+    def write(self, entry: Entry, packs: Callable[[], set[int]], dry: bool = False) -> bool:
+        """Put an entry in its key's slot or a free one. False if its bucket is full."""
+        bucket = entry.key & self._mask
+        start = PAGE + bucket * PAGE
+        page = pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
+        at = _position(page, entry.key)
+        if at < 0:
+            at = _position(page, 0)
+        if at < 0:
+            # Ghosts, entries of evicted packs and copies left by `double` give way.
+            present = packs()
+            slots = enumerate(_SLOT.iter_unpack(page))
+            kept = [i for i, fields in slots if fields[3] in present and fields[0] & self._mask == bucket]
+            if len(kept) == PAGE // SLOT:
+                return False
+            # Entries stay where they are, since readers take no lock.
+            page = b"".join(page[i * SLOT : (i + 1) * SLOT] if i in kept else _FREE for i in range(PAGE // SLOT))
+            pwrite(self._fd, page, start)
+            at = _position(page, 0)
+        if not dry:
+            pwrite(self._fd, _SLOT.pack(*entry), start + at)
+        return True
+
+    def replace(self, old: Entry, new: Entry | None) -> None:
+        """Change or remove an entry, unless it has been replaced since it was found."""
+        start = PAGE + (old.key & self._mask) * PAGE
+        page = pread(self._fd, PAGE, start)
+        at = _position(page, old.key)
+        if at >= 0 and _SLOT.unpack_from(page, at)[:5] == old[:5]:
+            pwrite(self._fd, _SLOT.pack(*new) if new else _FREE, start + at)
+
+    def double(self, header: Header) -> None:
+        """Append a copy of the table. Each entry is then in its new bucket, and its other copy is dropped lazily."""
+        size = header.buckets * PAGE
+        for done in range(0, size, 1 << 20):
+            length = min(1 << 20, size - done)
+            pwrite(self._fd, pread(self._fd, length, PAGE + done).ljust(length, b"\0"), PAGE + size + done)
+        header.buckets *= 2
+        self.write_header(header)
+
+
+def _position(page: bytes, key: int) -> int:
+    needle = key.to_bytes(8, "little")
+    at = page.find(needle)
+    while at > 0 and at % SLOT:
+        at = page.find(needle, at - at % SLOT + SLOT)
+    return at if at + SLOT <= len(page) else -1

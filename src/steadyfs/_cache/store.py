@@ -1,0 +1,172 @@
+"""Entries on disk: reading, adding and removing them within the size limits. Every method may raise OSError."""
+
+import os
+import shutil
+import struct
+import time
+
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest, xxh32_intdigest
+
+from .._base.options import CacheSettings
+from .._base.system import make_private, pread, pwrite
+from .index import PAGE, Entry, Header, Index
+from .packs import Packs
+
+#: What an entry holds: a whole file, the size of a large one, or a block of a large one.
+WHOLE, HEAD, BLOCK = range(3)
+_LARGEST_ENTRY = 32 << 20
+_LOW = (1 << 64) - 1
+_SEALED = struct.Struct("<Qd")
+
+
+def key_of(name: bytes) -> int:
+    """128 bits: the low half finds the entry, and the high half is part of its checksum."""
+    return xxh3_128_intdigest(name)
+
+
+def seal(checksum: int, checked: float) -> int:
+    return xxh32_intdigest(_SEALED.pack(checksum, checked))
+
+
+class Store:
+    def __init__(self, folder: str, settings: CacheSettings) -> None:
+        make_private(folder)
+        self.folder = folder
+        self._index_path = os.path.join(folder, "index")
+        self.index = Index(self._index_path)
+        self.packs = Packs(folder)
+        disk = shutil.disk_usage(folder)
+        self.max_size = (disk.free + self.size()) // 2 if settings.max_size is None else settings.max_size
+        self.min_free = settings.min_free if isinstance(settings.min_free, int) else int(disk.total * settings.min_free)
+        self._pack_size = min(max(self.max_size // 64, PAGE), 1 << 30)
+        self._spendable = 0  # bytes that may be written before the disk is looked at again
+
+    def size(self) -> int:
+        header = self.index.header()
+        return header.total if header else sum(found.st_size for found in self.packs.stats().values())
+
+    def is_there(self) -> bool:
+        return self.index.file.is_at(self._index_path)
+
+    def find(self, key: int) -> Entry | None:
+        entry = self.index.find(key & _LOW)
+        if entry is None and self.index.has_grown():
+            entry = self.index.find(key & _LOW)
+        return entry
+
+    def load(self, key: int, entry: Entry) -> bytes | None:
+        """The entry's bytes; None if they are damaged. FileNotFoundError if they have been evicted."""
+        if entry.size > _LARGEST_ENTRY:
+            return None
+        file = self.packs.get(entry.pack)
+        data = pread(file.fd, entry.size, entry.offset)
+        if xxh3_64_intdigest(data) ^ key >> 64 ^ entry.version ^ entry.kind == entry.checksum:
+            return data
+        if not os.fstat(file.fd).st_size:
+            raise FileNotFoundError
+        return None
+
+    def name(self, entry: Entry) -> bytes:
+        file = self.packs.get(entry.pack)
+        return pread(file.fd, entry.name_size, entry.offset + entry.size)
+
+    def add(self, name: bytes, data: bytes, draft: Entry, force: bool = False) -> int:
+        """Store `data` with the version, kind and stamps of `draft`. Returns 0, or how many bytes of room are missing.
+
+        The bytes are written before the entry that points to them, so a kill leaves unused bytes at worst.
+        """
+        key, size = key_of(name), len(data) + len(name)
+        checksum = xxh3_64_intdigest(data) ^ key >> 64 ^ draft.version ^ draft.kind
+        if not force and (missing := self._missing_on_disk(size)):
+            return missing
+        with self.index:
+            header = self.header()
+            room = self.max_size - header.total - size
+            if not force and room < header.buckets * PAGE:
+                if room < 0:
+                    return -room
+                if not self.index.write(draft._replace(key=key & _LOW), self.packs.numbers, dry=True):
+                    return header.buckets * PAGE - room
+            if not header.pack or (header.end and header.end + size > self._pack_size):
+                self.start_pack(header)
+            try:
+                file = self.packs.get(header.pack)
+            except FileNotFoundError:
+                self.start_pack(header)
+                file = self.packs.get(header.pack)
+            pack, offset = header.pack, header.end
+            header.end += size
+            self.index.write_header(header)
+        if size < 65536:
+            pwrite(file.fd, data + name, offset)
+        else:
+            pwrite(file.fd, data, offset)
+            pwrite(file.fd, name, offset + len(data))
+        stamps = (draft.job, seal(checksum, draft.checked), draft.checked, draft.used)
+        entry = Entry(key & _LOW, draft.version, checksum, pack, offset, len(data), len(name), draft.kind, *stamps)
+        with self.index:
+            header = self.header()
+            while not self.index.write(entry, self.packs.numbers):
+                self.index.double(header)
+        return 0
+
+    def add_ghost(self, key: int, job: int) -> None:
+        with self.index:
+            self.header()
+            self.index.write(Entry(key & _LOW, 0, 0, 0, 0, 0, 0, 0, job, 0, 0, time.time()), self.packs.numbers)
+
+    def replace(self, old: Entry, new: Entry | None) -> None:
+        with self.index:
+            self.index.header()
+            self.index.replace(old, new)
+
+    def remove_packs(self, packs: list[int]) -> None:
+        with self.index:
+            header = self.header()
+            if header.pack in packs:
+                header.pack = header.end = 0
+                self.index.write_header(header)
+        for pack in packs:
+            self.packs.remove(pack)
+        with self.index:
+            header = self.header()
+            self._recount(header)
+            self.index.write_header(header)
+        self._spendable = 0
+
+    def empty_index(self) -> None:
+        with self.index:
+            self.index.truncate(0)
+            self.header()
+
+    def header(self) -> Header:
+        """Under the lock. A missing or damaged header is rebuilt from the files."""
+        header = self.index.header()
+        if header is None:
+            # From the start there are slots for ghosts, even beside a few large files.
+            least = min(max(self.max_size // 200 // PAGE, 1), 1024)
+            header = Header(self.index.buckets_on_disk() or 1 << least.bit_length() - 1, 0, 0, 0)
+            self.index.truncate(PAGE + header.buckets * PAGE)
+            self._recount(header)
+            self.index.write_header(header)
+        return header
+
+    def _recount(self, header: Header) -> None:
+        header.rest = sum(found.st_size for pack, found in self.packs.stats().items() if pack != header.pack)
+
+    def start_pack(self, header: Header) -> None:
+        if header.pack:
+            try:  # so that its size counts the writes that are still under way
+                os.truncate(self.packs.path(header.pack), header.end)
+            except FileNotFoundError:
+                header.end = 0
+        header.pack, header.end, header.rest = self.packs.create(), 0, header.rest + header.end
+
+    def _missing_on_disk(self, size: int) -> int:
+        if size > self._spendable:
+            above = shutil.disk_usage(self.folder).free - self.min_free
+            if size > above:
+                return size - above
+            self._spendable = min(above // 64, 16 << 20)  # others are writing too
+        self._spendable -= size
+        return 0

@@ -1,0 +1,73 @@
+"""Checking and clearing the cache, safely beside running jobs."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import space
+from .index import Entry
+from .store import Store, key_of
+
+
+@dataclass
+class Findings:
+    entries: int = 0
+    bytes: int = 0
+    damaged: int = 0
+    leftovers: int = 0
+
+
+def verify(store: Store) -> Findings:
+    """Read every entry. Drop the damaged ones, and the packs that hold none."""
+    findings, packs, good = Findings(), store.packs.stats(), Counter[int]()
+    for entry in store.index.entries():
+        with contextlib.suppress(FileNotFoundError):  # evicted
+            if _is_sound(store, entry):
+                findings.entries += 1
+                findings.bytes += entry.size
+                good[entry.pack] += 1
+            else:
+                findings.damaged += 1
+                store.replace(entry, None)
+    with store.index:
+        current = store.header().pack
+    unused = [pack for pack, found in packs.items() if not good[pack] and not space.is_being_written(found)]
+    findings.leftovers = len([pack for pack in unused if pack != current or packs[pack].st_size])
+    store.remove_packs(unused)
+    return findings
+
+
+def clear(store: Store, matches: Callable[[str], bool] | None = None) -> Findings:
+    """Remove every entry, or those whose path or URL `matches`."""
+    removed, touched, packs = Findings(), set(), store.packs.numbers()
+    for entry in store.index.entries():
+        with contextlib.suppress(FileNotFoundError):
+            if entry.pack in packs and (matches is None or matches(path_of(store.name(entry)))):
+                removed.entries += 1
+                removed.bytes += entry.size
+                touched.add(entry.pack)
+                if matches is not None:
+                    store.replace(entry, None)
+    if matches is None:
+        store.remove_packs(list(packs))
+        store.empty_index()
+    else:
+        space.rewrite(store, touched, lambda entry: True)
+    return removed
+
+
+def path_of(name: bytes) -> str:
+    """A name is the source, the path and, for a block, its number, with NULs between them."""
+    return os.fsdecode([*name.split(b"\0"), b""][1])
+
+
+def _is_sound(store: Store, entry: Entry) -> bool:
+    try:
+        key = key_of(store.name(entry))
+        return store.load(key, entry) is not None and key % 2**64 == entry.key
+    except FileNotFoundError:
+        raise
+    except OSError:  # a bad sector
+        return False

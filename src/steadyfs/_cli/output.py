@@ -1,0 +1,34 @@
+"""What the commands share in printing."""
+
+import json
+
+import click
+import humanfriendly
+
+from .._base.text import printable
+
+OK, FAILED, USAGE, INTERRUPTED = 0, 1, 2, 130
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def say(line: str = "") -> None:
+    click.echo(printable(line))
+
+
+def note(line: str) -> None:
+    click.echo(printable(line), err=True)
+
+
+def say_json(report: object, indent: int | None = 2) -> None:
+    click.echo(json.dumps(report, indent=indent))
+
+
+def size(count: float) -> str:
+    return humanfriendly.format_size(int(count))
+
+
+def say_table(rows: list[list[str]], indent: str = "") -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

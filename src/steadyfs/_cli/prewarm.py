@@ -1,0 +1,130 @@
+"""`steadyfs prewarm`."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from .. import _prewarm
+from .._base.text import span
+from .._cache.place import ends_with_job
+from .._files import open as open_file
+from .._prewarm.lists import PathList
+from .._prewarm.report import Report
+from . import output
+from .output import say
+
+_EXAMPLES = """\b
+Examples:
+  steadyfs prewarm /data/imagenet/train
+  steadyfs prewarm '/data/coco/*2017' --include '*.jpg' --rate 200MB
+  steadyfs prewarm s3://bucket/images --check-images
+  steadyfs prewarm --from-file train.csv --column path --root /data/images
+  find /data -newer stamp -type f -print0 | steadyfs prewarm --from-file -
+
+Exit status: 0 complete, 1 some files failed or did not fit, 2 wrong usage or nothing matched.
+"""
+_FAILURES_SHOWN = 20
+_LOG_EVERY = 30.0
+
+
+@click.command(epilog=_EXAMPLES)
+@click.argument("paths", nargs=-1)
+@click.option("--from-file", metavar="LIST", help="Read paths from a list or a table; - is standard input.")
+@click.option("--root", metavar="FOLDER", help="The folder or URL that the list's relative names are in.")
+@click.option("--column", metavar="NAME|N", help="The table's column of paths, by title or from 1.")
+@click.option("--include", metavar="PATTERN", multiple=True, help="Only files whose name or path ends like this.")
+@click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these out.")
+@click.option("--jobs", type=click.IntRange(min=1), help="The most files at once. max_open holds too.")
+@click.option("--rate", metavar="SIZE", help="The most bytes a second, such as 50MB.")
+@click.option("--dry-run", is_flag=True, help="Only count what would be fetched.")
+@click.option("--check-images", is_flag=True, help="Also decode each image, and list the corrupt ones.")
+@output.json_option
+def prewarm(
+    paths: tuple[str, ...], from_file: str | None, root: str | None, column: str | None, as_json: bool, **options: Any
+) -> int:
+    """Fill the cache with folders, files, globs or URLs."""
+    if not paths and not from_file:
+        raise click.UsageError("name what to fetch, or give --from-file; see steadyfs prewarm --help")
+    if (root or column) and not from_file:
+        raise click.UsageError("--root and --column go with --from-file")
+    with contextlib.ExitStack() as stack:
+        if from_file:
+            listing = sys.stdin.buffer if from_file == "-" else stack.enter_context(open_file(from_file))
+            options["files"] = PathList(from_file, root, column, output.note).read(listing)
+        progress = stack.enter_context(_bar()) if sys.stderr.isatty() else _log()
+        try:
+            report = _prewarm.prewarm(paths, progress=progress, **options)
+        except FileNotFoundError as error:
+            hint = "; are the list's names relative to a --root?" if from_file and not root else ""
+            raise click.UsageError(f"no file matched{f': {error.filename}' if error.filename else ''}{hint}") from None
+        except KeyboardInterrupt:
+            output.note("Stopped. Run it again to fetch the rest.")
+            return output.INTERRUPTED
+    temporary = bool(report.cache_folder and ends_with_job(report.cache_folder))
+    if as_json:
+        output.say_json({**dataclasses.asdict(report), "complete": report.complete, "ends_with_job": temporary})
+    else:
+        _summarise(report, temporary, options["dry_run"])
+    return output.OK if report.complete else output.FAILED
+
+
+def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
+    say(f"Cache: {report.cache_folder or 'none, as no local disk was found'}")
+    if temporary:
+        say("This folder ends with the job, so prewarm within the job that trains.")
+    pace = "" if dry_run else f" in {span(report.seconds)}, {_pace(report)}"
+    verb = "Would fetch" if dry_run else "Fetched"
+    say(f"{verb}: {report.fetched:,} files ({output.size(report.fetched_bytes)}){pace}")
+    say(f"Already there: {report.already_cached:,}")
+    if report.not_cacheable:
+        say(f"Not cached: {report.not_cacheable:,} (on a local disk, or use_cache is false)")
+    say(
+        f"Did not fit: {report.did_not_fit:,}"
+        + " (see max_size and min_free in steadyfs status)" * bool(report.did_not_fit)
+    )
+    say(f"Failed: {report.failed:,}" + f" ({report.corrupt:,} corrupt)" * bool(report.corrupt))
+    shown = list(report.failures.items())[: None if report.corrupt else _FAILURES_SHOWN]
+    for path, why in shown:
+        say(f"  {why}" if path in why else f"  {path}: {why}")
+    if report.failed > len(shown):
+        say(f"  and {report.failed - len(shown):,} more; --json lists up to 10,000")
+
+
+def _pace(report: Report) -> str:
+    seconds = max(report.seconds, 1e-3)
+    return f"{report.done / seconds:,.0f} files/s, {output.size(report.fetched_bytes / seconds)}/s"
+
+
+def _log() -> Callable[[Report], None]:
+    due = 5.0
+
+    def log(report: Report) -> None:
+        nonlocal due
+        if report.seconds >= due:
+            due = report.seconds + _LOG_EVERY
+            left = (report.matched - report.done) * report.seconds / max(report.done, 1)
+            ending = (
+                f"{span(left)} left"
+                if report.listed and report.done
+                else "still listing"
+                if not report.listed
+                else "waiting"
+            )
+            output.note(f"{report.done:,} of {report.matched:,} files, {_pace(report)}, {ending}")
+
+    return log
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[Report], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}", progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("listing", total=None)
+        yield lambda report: bar.update(task, completed=report.done, total=report.matched, description=_pace(report))

@@ -1,0 +1,46 @@
+"""`steadyfs run`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+from .._base import handover
+from . import output
+
+_EXAMPLES = """\b
+Examples:
+  steadyfs run --root /data -- python train.py
+  steadyfs run --root /data --root /labels -- torchrun --nproc-per-node 8 train.py
+"""
+_CANNOT_RUN, _NOT_FOUND = 126, 127  # as in a shell
+
+
+@click.command(epilog=_EXAMPLES, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--root", "roots", metavar="FOLDER", multiple=True, help="Default: the folders under mounts in the config."
+)
+@click.argument("command", nargs=-1, required=True)
+def run(roots: tuple[str, ...], command: tuple[str, ...]) -> int:
+    """Run a Python program, unedited, with its reads below the roots going through steadyfs."""
+    from .._install import checked_roots
+
+    environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(checked_roots(*roots))}
+    boot = str(Path(__file__).parent.parent / "_install" / "boot")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
+    if file := handover.values["settings"].file:  # also for processes that start in another folder
+        environment["STEADYFS_CONFIG"] = file
+    try:
+        if sys.platform == "win32":  # where exec would return to the shell at once
+            signal.signal(signal.SIGINT, lambda *_: None)
+            return subprocess.call(command, env=environment)
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and the command would inherit that
+            signal.signal(ignored, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        output.note(f"steadyfs: cannot run {command[0]}: {error.strerror}")
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN

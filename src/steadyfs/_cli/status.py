@@ -1,0 +1,94 @@
+"""`steadyfs status`."""
+
+import shutil
+import sys
+import time
+from collections import defaultdict
+from typing import Any
+
+import click
+
+from .._base import board
+from .._base.text import span
+from .._read import process
+from .._source import slots
+from .._source.health import DOWN_SINCE
+from . import output
+from .cache import existing_store
+
+_EXAMPLES = "\b\nExamples:\n  steadyfs status --watch\n  steadyfs status --json"
+
+
+@click.command(epilog=_EXAMPLES)
+@click.option("--watch", is_flag=True, help="Repeat every second. With --json, print a line each time.")
+@output.json_option
+def status(watch: bool, as_json: bool) -> None:
+    """Show the cache, and each mount that this user's running jobs read."""
+    while True:
+        report = {"cache": cache_report(), "mounts": _mounts()}
+        if as_json:
+            output.say_json(report, indent=None if watch else 2)
+        else:
+            if watch:
+                click.clear() if sys.stdout.isatty() else output.say(time.strftime("--- %H:%M:%S"))
+            _show(report)
+        if not watch:
+            return
+        time.sleep(1)
+
+
+def cache_report() -> dict[str, Any]:
+    folder, store = process.current().cache.folder, existing_store()
+    if store is None:
+        return {"folder": folder, "size": 0}
+    size, above = store.size(), shutil.disk_usage(store.folder).free - store.min_free
+    room = max(min(store.max_size - size, above), 0)
+    return {"folder": folder, "size": size, "max_size": store.max_size, "min_free": store.min_free, "room": room}
+
+
+def _mounts() -> list[dict[str, Any]]:
+    job = process.current().job
+    boards = defaultdict(list)
+    for name in job.running():
+        for mount, found in job.boards(name).items():
+            boards[mount].append(found)
+    reports = []
+    for mount, group in boards.items():
+        totals = board.add_up(group)
+        down_since = min(filter(None, (found.state[DOWN_SINCE] for found in group)), default=0)
+        reads = totals["hits"] + totals["misses"]
+        reports.append(
+            {
+                "mount": group[0].label,
+                "health": "down" if down_since else "up",
+                "down_seconds": time.monotonic() - down_since if down_since else 0,
+                "jobs": len(group),
+                "hit_rate": totals["hits"] / reads if reads else None,
+                "open_files": slots.open_files(job.slots(mount, slots.SIZE)),
+                **totals,
+            }
+        )
+    return sorted(reports, key=lambda report: str(report["mount"]))
+
+
+def _show(report: dict[str, Any]) -> None:
+    cache = report["cache"]
+    output.say(f"Cache: {cache['folder'] or 'none, as no local disk was found'}")
+    if "room" in cache:
+        size, most, room, floor = (output.size(cache[key]) for key in ("size", "max_size", "room", "min_free"))
+        output.say(f"  {size} used of max_size {most}; room for {room} more, keeping min_free {floor}")
+    else:
+        output.say("  empty")
+    if not report["mounts"]:
+        output.say("No running job has read from a mount.")
+        return
+    rows = [["Mount", "Health", "Jobs", "Reads", "Hit rate", "Fetched", "Retries", "Timeouts", "Open", "Waited"]]
+    for mount in report["mounts"]:
+        health = f"DOWN for {span(mount['down_seconds'])}" if mount["down_seconds"] else "up"
+        rate = "-" if mount["hit_rate"] is None else f"{mount['hit_rate']:.0%}"
+        jobs, reads = str(mount["jobs"]), f"{mount['hits'] + mount['misses']:,}"
+        counts = [f"{mount[key]:,}" for key in ("retries", "timeouts", "open_files")]
+        fetched, waited = output.size(mount["bytes_from_source"]), span(mount["wait_seconds"])
+        rows.append([mount["mount"], health, jobs, reads, rate, fetched, *counts, waited])
+    output.say()
+    output.say_table(rows)

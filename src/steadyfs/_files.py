@@ -1,0 +1,118 @@
+"""Reading any kind of file."""
+
+import contextlib
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
+from urllib.parse import unquote
+
+from ._base import settings
+from ._base.text import printable
+from ._read import process, stream
+from ._read.ahead import MOST_HINTS
+from ._read.routes import AnyPath, Target
+
+
+def read_bytes(path: AnyPath) -> bytes:
+    """The whole of a file or URL."""
+    return stream.read_all(process.current().router.locate(path))
+
+
+@overload
+def open(path: AnyPath, mode: Literal["rb", "br"] = "rb") -> BinaryIO: ...
+@overload
+def open(
+    path: AnyPath,
+    mode: Literal["r", "rt", "tr"],
+    *,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+) -> TextIO: ...
+def open(
+    path: AnyPath,
+    mode: str = "rb",
+    *,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+) -> IO[Any]:
+    """Open a file or URL for reading: seekable, and one version throughout. Mode "r" gives text, as `open` does."""
+    if not is_read_only(mode):
+        raise ValueError(f'steadyfs only reads: the mode must be "rb" or "r", not {mode!r} ({printable(path)})')
+    return open_target(process.current().router.locate(path), mode, -1, encoding, errors, newline)
+
+
+def is_read_only(mode: object) -> bool:
+    return mode in ("r", "rb", "rt", "br", "tr")
+
+
+def open_target(
+    target: Target,
+    mode: str,
+    buffering: int = -1,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+) -> IO[Any]:
+    if "b" in mode and (encoding, errors, newline) != (None, None, None):
+        raise ValueError("binary mode takes no encoding, errors or newline argument")
+    if "b" not in mode and buffering == 0:
+        raise ValueError("can't have unbuffered text I/O")
+    raw = stream.open_raw(target)
+    if "b" in mode:
+        return io.BufferedReader(raw) if buffering else cast(IO[bytes], raw)
+    try:
+        text = io.TextIOWrapper(io.BufferedReader(raw), encoding, errors, newline)
+    except BaseException:
+        raw.close()
+        raise
+    text.mode = mode  # type: ignore[misc]
+    return text
+
+
+@contextlib.contextmanager
+def local_path(path: AnyPath) -> Iterator[str]:
+    """The path of a real local file with the same name and bytes, for libraries that open files themselves.
+
+    For a file on a mount or a URL it is a private copy, which is removed when the block ends.
+    """
+    owner = process.current()
+    target = owner.router.locate(path)
+    with contextlib.ExitStack() as stack:
+        with stream.open_raw(target) as raw:
+            if isinstance(raw, stream.Stream):
+                local = stack.enter_context(owner.loans.named(_file_name(target), raw.copy_to))
+            else:
+                local = target.shown
+        yield local
+
+
+def _file_name(target: Target) -> str:
+    name = target.shown if target.route.mount else target.shown.partition("::")[0]
+    name = os.path.basename(unquote(name) if target.shown.startswith("http") and not target.route.mount else name)
+    return name if name.strip(".") else "file"
+
+
+def prefetch(paths: AnyPath | Iterable[AnyPath]) -> None:
+    """A hint that this process reads these files next, in this order. It returns at once and never fails a read."""
+    owner = process.current()
+    several = [paths] if isinstance(paths, str | bytes | os.PathLike) else itertools.islice(paths, MOST_HINTS)
+    owner.reader.ahead.hint(owner.router.locate_all(several))
+
+
+def configure(**changes: object) -> None:
+    """Change settings for this process and the workers that it starts afterwards.
+
+    The keys are those of `[defaults]`, those of `[cache]` with `cache_` in front, and `mounts`:
+
+        configure(timeout="30s", cache_dir="/scratch", mounts={"/data/imagenet": {"revalidate": "never"}})
+    """
+    process.configure(settings.from_arguments(changes))
+
+
+def stats() -> dict[str, float]:
+    """The job's counters so far, summed over this process and its workers, running or ended."""
+    return process.current().job.totals()

@@ -1,0 +1,208 @@
+"""`Image.open` on the read path."""
+
+import copyreg
+import errno
+import functools
+import io
+import os
+import struct
+import zlib
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.Image import open as pillow_open
+
+from ._base.errors import CorruptImageError
+from ._base.text import printable
+from ._read import process, stream
+from ._read.blocks import Blocks, FileChangedError
+from ._read.routes import AnyPath, Target
+from ._source.backend import WHOLE_LIMIT
+
+Formats = list[str] | tuple[str, ...] | None
+
+# What Pillow's plugins raise for bad data. RuntimeError is the AVIF decoder's.
+_DECODE_ERRORS = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    IndexError,
+    TypeError,
+    RuntimeError,
+    struct.error,
+    zlib.error,
+)
+
+
+def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None) -> ImageFile.ImageFile:
+    """`PIL.Image.open` for a path, URL or file object. The file is fetched now, and decoded when it is needed."""
+    if mode != "r":
+        raise ValueError(f"bad mode {mode!r}")
+    if formats is not None and not isinstance(formats, list | tuple):
+        raise TypeError("formats must be a list or tuple")
+    if not isinstance(fp, str | bytes | os.PathLike):
+        raw = getattr(fp, "raw", fp)
+        return _open_file_object(fp, formats, raw.target if isinstance(raw, stream.Stream) else None)
+    target = process.current().router.locate(fp)
+    filename = os.fspath(fp) if target.route.mount else target.shown
+    return _open(_Origin(target, filename, formats))
+
+
+def load_image(path: AnyPath | IO[bytes], mode: str | None = "RGB") -> Image.Image:
+    """The decoded image, converted to `mode` unless that is None. Fits `ImageFolder(root, loader=...)`."""
+    image = open_image(path)
+    image.load()
+    # Converting to the same mode would only copy the pixels.
+    return image if mode is None else image._new(image.im) if image.mode == mode else image.convert(mode)
+
+
+class _Origin(NamedTuple):
+    target: Target | None  # None for somebody else's file object
+    filename: str | bytes
+    formats: Formats
+    last_chance: bool = False
+    shown: str = ""
+
+    def can_read_again(self) -> bool:
+        return not self.last_chance and self.target is not None and self.target.route.source is not None
+
+    def corrupt(self, error: Exception) -> CorruptImageError:
+        reason = "cannot identify image file" if isinstance(error, UnidentifiedImageError) else str(error)
+        name, advice = self.target.shown if self.target else self.shown, "Replace or remove the file."
+        if self.target and (source := self.target.route.source):
+            process.current().reader.forget(self.target)
+            advice = f"It was read from {source.label} twice. {advice}"
+        return CorruptImageError(f"{printable(reason)}: '{printable(name)}'. {advice}")
+
+
+def _is_bad_data(error: Exception) -> bool:
+    return not (isinstance(error, OSError) and error.errno is not None) and "closed" not in str(error)
+
+
+def _open(origin: _Origin) -> ImageFile.ImageFile:
+    assert origin.target is not None
+    owner = process.current()
+    target = owner.router.relocate(origin.target) if origin.last_chance else origin.target
+    file = _as_file(target, stream.fetch(target, again=origin.last_chance))
+    try:
+        image = pillow_open(file, formats=origin.formats)
+    except BaseException as error:
+        file.close()
+        return _after_failed_open(error, origin)
+    image._exclusive_fp = True
+    return _guard(image, origin)
+
+
+def _open_file_object(file: IO[bytes], formats: Formats, target: Target | None) -> ImageFile.ImageFile:
+    if isinstance(file, io.TextIOBase):
+        return pillow_open(file)  # for its error
+    origin = _Origin(target, "", formats, shown=str(getattr(file, "name", file)))
+    try:
+        image = pillow_open(file, formats=formats)
+    except BaseException as error:
+        return _after_failed_open(error, origin)
+    return _guard(image, origin)
+
+
+def _after_failed_open(error: BaseException, origin: _Origin) -> ImageFile.ImageFile:
+    if not isinstance(error, _DECODE_ERRORS) or not _is_bad_data(error):
+        raise error
+    if origin.can_read_again():
+        return _open(origin._replace(last_chance=True))
+    raise origin.corrupt(error) from error
+
+
+def _as_file(target: Target, content: bytes | Blocks | io.FileIO) -> IO[bytes]:
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    if isinstance(content, Blocks):
+        return io.BufferedReader(_Undescribed(target, content))
+    if os.fstat(content.fileno()).st_size > WHOLE_LIMIT:
+        return io.BufferedReader(content)
+    with content:
+        return io.BytesIO(content.readall())
+
+
+class _Undescribed(stream.Stream):
+    def fileno(self) -> int:
+        """libtiff would take one if it could, and so copy the whole file to read one page."""
+        raise io.UnsupportedOperation("fileno")
+
+
+def _guard(image: ImageFile.ImageFile, origin: _Origin) -> ImageFile.ImageFile:
+    image.filename = origin.filename
+    image.__dict__["_steadyfs"] = origin, []
+    image.__class__ = _guarded(type(image))
+    return image
+
+
+@functools.cache
+def _guarded(plugin: type[ImageFile.ImageFile]) -> type[ImageFile.ImageFile]:
+    """A subclass, because methods set on the image itself would make a cycle and hold its memory until a collection."""
+
+    def draft(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "_steadyfs" in self.__dict__:
+            self._steadyfs[1].append((args, kwargs))
+        return plugin.draft(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (plugin, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    def equals(self: Any, other: Any) -> bool:
+        if getattr(type(other), "_plugin", type(other)) is not plugin:
+            return False
+        ours, theirs = ((im.mode, im.size, im.info, im.getpalette(), im.tobytes()) for im in (self, other))
+        return ours == theirs
+
+    members = {name: _recovering(getattr(plugin, name)) for name in ("load", "verify", "seek")}
+    for name in ("n_frames", "is_animated"):
+        if isinstance(inherited := getattr(plugin, name, None), property) and inherited.fget:
+            members[name] = property(_recovering(inherited.fget), inherited.fset)
+    extras = {"draft": draft, "__reduce_ex__": reduce, "__eq__": equals, "__hash__": None, "_plugin": plugin}
+    return type(plugin)(plugin.__name__, (plugin,), {**members, **extras, "__module__": plugin.__module__})  # type: ignore[misc, no-any-return]
+
+
+def _recovering(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = self.__dict__.pop("_steadyfs", None)
+        if state is None:  # called by another of these
+            return method(self, *args, **kwargs)
+        origin, drafts = state
+        # Given a name, Pillow would open that path itself and map it.
+        filename, self.filename = self.filename, ""
+        try:
+            while True:
+                frame = self.tell()
+                try:
+                    return method(self, *args, **kwargs)
+                except _DECODE_ERRORS as error:
+                    past_the_end = isinstance(error, EOFError) and method.__name__ == "seek"
+                    misused = isinstance(error, RuntimeError) and "directly after open" in str(error)
+                    if past_the_end or misused or not _is_bad_data(error):
+                        raise
+                    if not origin.can_read_again():
+                        raise origin.corrupt(error) from error
+                    origin = origin._replace(last_chance=True)
+                    _start_over(self, origin, drafts, frame)
+        finally:
+            self.filename = filename
+            self.__dict__["_steadyfs"] = origin, drafts
+
+    return guarded
+
+
+def _start_over(image: Any, origin: _Origin, drafts: list[Any], frame: int) -> None:
+    """Make `image` the same view of a fresh copy of its file."""
+    fresh: Any = _open(origin)
+    for args, kwargs in drafts:
+        fresh.draft(*args, **kwargs)
+    if frame != fresh.tell():
+        fresh.seek(frame)
+    if type(fresh) is not type(image) or fresh.size != image.size:  # the caller has seen the old header
+        raise FileChangedError(errno.ESTALE, "The file changed since it was opened", origin.filename or origin.shown)
+    del fresh._steadyfs
+    fresh.filename = ""
+    image.__dict__ = fresh.__dict__

@@ -1,0 +1,129 @@
+"""Replacing functions in other modules, and putting them back."""
+
+import builtins
+import functools
+import glob
+import importlib.abc
+import importlib.util
+import io
+import os
+import pathlib
+import stat as modes
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from PIL import Image
+
+from .calls import Calls, reraising
+
+_LOADER_MODULE = "torch.utils.data.dataloader"
+_TESTS = {
+    "exists": (True, None),
+    "lexists": (False, None),
+    "isfile": (True, modes.S_IFREG),
+    "isdir": (True, modes.S_IFDIR),
+    "islink": (False, modes.S_IFLNK),
+}
+# shutil looks functions up in these to learn what they support.
+_CAPABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids)
+
+
+class _StandIn(functools.partial[Any]):
+    """Like a built-in, it does not bind as a method, and is pickled by name."""
+
+    home: tuple[str, str]
+
+    def __get__(self, *_: object) -> "_StandIn":
+        return self
+
+    def __reduce__(self) -> Any:
+        return _look_up, self.home
+
+
+def _look_up(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+class Patches:
+    def __init__(self, roots: list[str]) -> None:
+        self._replaced: list[tuple[Any, str, Any, Any]] = []
+        calls = self._calls = Calls(roots)
+        self._function(builtins, "open", calls.open)
+        self._set(io, "open", builtins.open)
+        self._function(Image, "open", calls.open_image)
+        for name in ("stat", "lstat", "access", "listdir", "scandir"):
+            self._function(os, name, getattr(calls, name))
+        for name, (follow, kind) in _TESTS.items():
+            self._function(os.path, name, functools.partial(calls.test, follow, kind))
+        self._function(os, "walk", reraising)
+        self._function(glob, "iglob", reraising)
+        for name in ("glob", "rglob", "walk"):
+            if method := getattr(pathlib.Path, name, None):
+                self._set(pathlib.Path, name, _as_method(method))
+        for name in ("scandir", "lstat"):  # Python 3.13's Path.glob took these when it was imported
+            if name in vars(globber := getattr(glob, "_StringGlobber", object)):
+                self._set(globber, name, getattr(os, name))
+        self._finder = _WhenImported(_LOADER_MODULE, self._patch_loader)
+        if _LOADER_MODULE in sys.modules:
+            self._patch_loader(sys.modules[_LOADER_MODULE])
+        else:
+            sys.meta_path.insert(0, self._finder)
+
+    def undo(self) -> None:
+        if self._finder in sys.meta_path:
+            sys.meta_path.remove(self._finder)
+        self._calls.stop()
+        for owner, name, original, stand_in in reversed(self._replaced):
+            if vars(owner).get(name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
+                setattr(owner, name, original)
+            for capability in _CAPABILITIES:
+                capability.discard(stand_in)
+
+    def _function(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(module, name)
+        stand_in = functools.update_wrapper(_StandIn(replacement, original), original)
+        vars(stand_in)["home"] = module.__name__, name
+        for capability in _CAPABILITIES:
+            if original in capability:
+                capability.add(stand_in)
+        self._set(module, name, stand_in)
+
+    def _set(self, owner: Any, name: str, stand_in: Any) -> None:
+        self._replaced.append((owner, name, vars(owner).get(name, getattr(owner, name)), stand_in))
+        setattr(owner, name, stand_in)
+
+    def _patch_loader(self, module: Any) -> None:
+        def get_iterator(loader: Any) -> Any:
+            from ..torch._iterators import iterate
+
+            return iterate(loader)
+
+        self._set(module.DataLoader, "_get_iterator", get_iterator)
+
+
+def _as_method(original: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: reraising(original, *args, **kwargs))
+
+
+class _WhenImported(importlib.abc.MetaPathFinder):
+    """Runs `action` on a module once it has been imported. Importing torch ourselves would take seconds."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: Any) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

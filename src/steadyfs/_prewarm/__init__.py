@@ -1,0 +1,51 @@
+"""Filling the cache before a job."""
+
+import errno
+import itertools
+import os
+from collections.abc import Callable, Iterable
+
+from .._base import options as parse
+from .._read.routes import AnyPath
+from . import select
+from .lane import Options
+from .report import Report
+from .run import Run
+
+
+def prewarm(
+    paths: AnyPath | Iterable[AnyPath] = (),
+    *,
+    files: Iterable[AnyPath] = (),
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    jobs: int | None = None,
+    rate: int | str | None = None,
+    dry_run: bool = False,
+    check_images: bool = False,
+    progress: Callable[[Report], None] | None = None,
+) -> Report:
+    """Fetch files into the cache. A file that fails is counted in the report; matching nothing is an error.
+
+    Args:
+        paths: Folders, files, glob patterns or URLs.
+        files: Names that are taken literally, which saves a round trip for each.
+        include, exclude: Patterns for a file's name or the end of its path, such as "*.jpg".
+        jobs: The most files to fetch at once. `max_open` holds too.
+        rate: The most bytes a second, as a number or a size such as "50MB".
+        dry_run: Only count what would be fetched.
+        check_images: Also decode each image, and report the corrupt ones as failed.
+        progress: Called with the report so far, from another thread, several times a second.
+    """
+    per_second = None if rate is None else parse.size(str(rate).removesuffix("/s"))
+    if (jobs is not None and jobs < 1) or per_second == 0:
+        raise ValueError("jobs and rate must be above zero")
+    names = map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths)
+    patterns = [[given] if isinstance(given, str) else list(given) for given in (include, exclude)]
+    run = Run(Options(jobs, per_second, dry_run, check_images), progress)
+    literal = (select.spelled_in_full(os.fsdecode(name)) for name in files)
+    run.warm(itertools.chain(select.files(names, run.failed), literal), lambda found: select.filtered(found, *patterns))
+    report = run.report
+    if report.failed == report.matched and set(report.failures.values()) <= {os.strerror(errno.ENOENT)}:
+        raise FileNotFoundError(errno.ENOENT, "No file matched", *list(report.failures)[:1])
+    return report

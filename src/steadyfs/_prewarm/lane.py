@@ -1,0 +1,249 @@
+"""One process's share of a prewarm: it keeps a window of calls on the read path."""
+
+import contextlib
+import errno
+import io
+import math
+import os
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
+
+from .._base.errors import CorruptImageError
+from .._read import process, tree
+from .._read.ahead import Budget
+from .._read.reader import BLOCK_SIZE, Block, Got, Large
+from .._read.routes import Target
+from .._source.call import Call, Cancelled, Superseded
+from .._source.source import Source
+from .report import Report
+
+#: Hands over what has been done, and any listed names that turned out to be folders. If asked, it returns more
+#: paths: an empty list when there are none just now, None when there will be no more.
+Exchange = Callable[[Report, list[str], bool], list[str] | None]
+
+_MEMORY = 32 << 20
+_WINDOW = 256
+_TICK = 0.1
+
+
+@dataclass(frozen=True)
+class Options:
+    jobs: int | None = None
+    rate: float | None = None
+    dry_run: bool = False
+    check_images: bool = False
+
+
+class _Outcome(NamedTuple):
+    size: int
+    hit: bool
+    kept: bool
+    large: Large | None = None
+    sound: bool = False
+
+
+@dataclass(slots=True)
+class _File:
+    target: Target
+    source: Source
+    calls: int = 1  # that are still to finish
+    hit: bool = True
+    kept: bool = True
+    sound: bool = False
+    error: Exception | None = None
+
+
+class _DoesNotFit(Cancelled):
+    pass
+
+
+class Lane:
+    def __init__(self, options: Options, exchange: Exchange) -> None:
+        self._options = options
+        self._exchange = exchange
+        self._owner = process.current()
+        self._report = Report()
+        self._folders: list[str] = []
+        self._paths: deque[str] = deque()
+        self._waiting: deque[tuple[_File, Block | None]] = deque()
+        self._running: dict[Call[Any], tuple[_File, Block | None]] = {}
+        self._finished: queue.SimpleQueue[Call[Any]] = queue.SimpleQueue()
+        self._budget = Budget(_MEMORY)
+        self._refused = math.inf  # the smallest size that found no room
+        self._began, self._spent, self._typical = monotonic(), 0, 0
+
+    def run(self) -> None:
+        more, exchanged = True, monotonic()
+        try:
+            while more or self._paths or self._waiting or self._running:
+                wanted = more and len(self._paths) < _WINDOW
+                if wanted or monotonic() - exchanged > _TICK:
+                    paths = self._hand_over(wanted)
+                    self._paths += paths or ()
+                    more &= not wanted or paths is not None
+                    if monotonic() - exchanged > _TICK:
+                        exchanged = monotonic()
+                        self._supervise()
+                self._start_more()
+                self._collect()
+            self._hand_over(False)
+        finally:
+            for call in self._running:
+                call.cancel()
+
+    def _hand_over(self, wanted: bool) -> list[str] | None:
+        report, self._report, folders, self._folders = self._report, Report(), self._folders, []
+        return self._exchange(report, folders, wanted)
+
+    def _start_more(self) -> None:
+        for _ in range(_WINDOW):
+            if not (self._waiting or self._paths) or not self._has_room():
+                return
+            if self._waiting:
+                self._start(*self._waiting.popleft())
+            else:
+                self._begin(self._paths.popleft())
+
+    def _has_room(self) -> bool:
+        running, rate = len(self._running), self._options.rate
+        allowed = rate * (monotonic() - self._began) if rate else math.inf
+        if self._spent + running * self._typical > allowed or (rate and running and not self._typical):
+            return False
+        return running < (self._options.jobs or _WINDOW) and self._budget.has_room(running)
+
+    def _begin(self, path: str) -> None:
+        try:
+            target = self._owner.router.locate(path)
+            if target.route.source and target.route.cached:
+                self._start(_File(target, target.route.source), None)
+            elif tree.info(target)["type"] == "directory":
+                self._folders.append(path)
+            else:
+                self._check_image(target)
+                self._report.not_cacheable += 1
+        except (OSError, ValueError, ImportError) as error:
+            self._fail(path, error)
+
+    def _start(self, file: _File, block: Block | None) -> None:
+        call: Call[Any] = self._owner.reader.call(file.target, file.source, block, urgent=False, insist=True)
+        call.work = partial(self._look, file) if self._options.dry_run else partial(self._warm, file, block, call.work)
+        call.reserve, call.on_done = self._budget.reserve, self._finished.put
+        if self._refused < math.inf and not self._owner.reader.has_entry(file.target, block):
+            call.reserve = self._reserve_in_full_cache
+        self._running[call] = file, block
+        file.source.pool.submit(call)
+
+    def _supervise(self) -> None:
+        for call, (file, _) in list(self._running.items()):
+            try:
+                if not call.over:
+                    file.source.supervise(call)
+            except OSError as error:
+                call.finish(error=error)
+
+    def _collect(self) -> None:
+        if not self._options.jobs and len(self._running) > _WINDOW * 3 // 4:
+            time.sleep(0.004)  # waking for each file would cost as much as storing it
+        with contextlib.suppress(queue.Empty):
+            call = self._finished.get(timeout=0.005)
+            while True:
+                self._budget.release(call)
+                self._count(call, *self._running.pop(call))
+                call = self._finished.get_nowait()
+
+    def _count(self, call: Call[_Outcome], file: _File, block: Block | None) -> None:
+        if type(call.error) is Cancelled:  # for want of memory
+            self._waiting.append((file, block))
+            return
+        file.calls -= 1
+        if isinstance(call.error, _DoesNotFit):
+            file.kept = False
+        elif isinstance(call.error, Exception):
+            file.error = ValueError("It changed meanwhile") if isinstance(call.error, Superseded) else call.error
+        else:
+            self._add(file, call.result)
+        if not file.calls:
+            self._finish(file)
+
+    def _add(self, file: _File, outcome: _Outcome) -> None:
+        file.hit &= outcome.hit
+        file.kept &= outcome.kept
+        file.sound = outcome.sound
+        if not outcome.hit:
+            self._spent, self._typical = self._spent + outcome.size, outcome.size or self._typical
+            self._report.fetched_bytes += outcome.size
+        self._typical = self._typical or 1
+        if outcome.large is None and not outcome.kept:
+            self._refused = min(self._refused, outcome.size)
+        elif outcome.large and outcome.kept:
+            version = outcome.large.version
+            file.kept = version.size <= self._owner.cache.max_size
+            file.calls = -(-version.size // BLOCK_SIZE) * file.kept
+            self._waiting += ((file, Block(version, number)) for number in range(file.calls))
+
+    def _finish(self, file: _File) -> None:
+        if isinstance(file.error, IsADirectoryError):
+            self._folders.append(file.target.path)
+            return
+        try:
+            if file.error is not None:
+                raise file.error
+            if not file.sound:
+                self._check_image(file.target)
+        except Exception as error:  # one bad file stops nothing
+            self._fail(file.target.shown, error)
+            return
+        self._report.did_not_fit += not file.kept
+        self._report.already_cached += file.kept and file.hit
+        self._report.fetched += file.kept and not file.hit
+
+    def _fail(self, path: str, error: Exception) -> None:
+        self._report.corrupt += isinstance(error, CorruptImageError)
+        self._report.fail(path, error)
+
+    def _check_image(self, target: Target) -> None:
+        if self._is_image_to_check(target):
+            from .._image import load_image
+
+            load_image(target.path, None)
+
+    def _is_image_to_check(self, target: Target) -> bool:
+        if not self._options.check_images or self._options.dry_run:
+            return False
+        from PIL import Image
+
+        kind = Image.registered_extensions().get(os.path.splitext(target.shown)[1].lower())
+        return kind in Image.OPEN and kind not in ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # known, not decoded
+
+    # On the source's threads
+
+    def _warm(self, file: _File, block: Block | None, get: Callable[[Call[Any]], Got], call: Call[Any]) -> _Outcome:
+        content, hit, kept = get(call)
+        if isinstance(content, Large):
+            if content.spool:
+                content.spool.close()
+            return _Outcome(0, hit, kept, content)
+        sound = False
+        if block is None and self._is_image_to_check(file.target):
+            from PIL import Image
+
+            with contextlib.suppress(Exception):  # `_check_image` has the last word
+                sound = Image.open(io.BytesIO(content)).load() is not None
+        return _Outcome(len(content), hit, kept, sound=sound)
+
+    def _look(self, file: _File, call: Call[Any]) -> _Outcome:
+        info = file.source.backend.info(call, True)
+        if info["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "")
+        return _Outcome(info["size"] or 0, self._owner.reader.has_entry(file.target), True)
+
+    def _reserve_in_full_cache(self, call: Call[Any], size: int) -> None:
+        if size >= self._refused and not self._options.check_images:
+            raise _DoesNotFit
+        self._budget.reserve(call, size)

@@ -1,0 +1,48 @@
+"""What a prewarm did."""
+
+from dataclasses import dataclass, field, fields
+
+from .._base.text import redact
+
+_MOST_NAMED = 10_000
+
+
+@dataclass
+class Report:
+    """Counts are of files. In a dry run, `fetched` is what would be fetched."""
+
+    matched: int = 0
+    fetched: int = 0
+    fetched_bytes: int = 0
+    already_cached: int = 0
+    did_not_fit: int = 0
+    not_cacheable: int = 0  # on a local disk, or with use_cache = false
+    failed: int = 0
+    corrupt: int = 0  # of the failed
+    failures: dict[str, str] = field(default_factory=dict)  # path: why; the first 10,000
+    listed: bool = False  # whether `matched` is final
+    seconds: float = 0
+    cache_folder: str | None = None
+
+    @property
+    def done(self) -> int:
+        return self.fetched + self.already_cached + self.did_not_fit + self.not_cacheable + self.failed
+
+    @property
+    def complete(self) -> bool:
+        return not self.failed and not self.did_not_fit
+
+    def fail(self, path: str, error: Exception) -> None:
+        self.failed += 1
+        self._name({redact(path): str(getattr(error, "strerror", None) or error)})
+
+    def add(self, other: "Report") -> None:
+        for counter in fields(self):
+            if counter.type is int:
+                setattr(self, counter.name, getattr(self, counter.name) + getattr(other, counter.name))
+        self._name(other.failures)
+
+    def _name(self, failures: dict[str, str]) -> None:
+        for path, why in failures.items():
+            if len(self.failures) < _MOST_NAMED:
+                self.failures[path] = why

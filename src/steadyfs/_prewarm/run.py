@@ -1,0 +1,125 @@
+"""Dealing paths out to the lanes while they are still being listed."""
+
+import dataclasses
+import os
+import pickle
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from .._base.text import is_url
+from .._read import process
+from .._source import urls
+from .._source.call import Cancelled
+from .._source.pool import start_thread
+from . import helpers, select
+from .lane import Lane, Options
+from .report import Report
+
+_BATCH = 128
+_MOST_BATCHES = 80_000  # ten million names, packed; listing waits beyond that
+_FILES_PER_HELPER = 1024  # fewer are done before a new process has started
+_MOST_LANES = 4
+
+
+class Run:
+    def __init__(self, options: Options, progress: Callable[[Report], None] | None) -> None:
+        self.report = Report(cache_folder=process.current().cache.folder)
+        self._options = options
+        self._progress = progress
+        self._began = time.monotonic()
+        self._lock = threading.Lock()
+        self._batches: deque[bytes] = deque()
+        self._own_batches: deque[bytes] = deque()  # with protocols that another process may not know
+        self._folders: list[str] = []
+        self._threads: list[threading.Thread] = []
+        self._errors: list[Exception] = []
+        self._stopped = False
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._lanes = 1 if options.rate else min(cores, _MOST_LANES, max((options.jobs or 128) // 16, 1))
+
+    def failed(self, path: str, error: OSError) -> None:
+        with self._lock:
+            self.report.matched += 1
+            self.report.fail(path, error)
+
+    def warm(self, paths: Iterable[str], keep: Callable[[Iterable[str]], Iterable[str]]) -> None:
+        try:
+            self._pass(keep(paths))
+            # A list may name folders too, which shows only when they are opened.
+            folders, self._folders = self._folders, []
+            self.report.matched -= len(folders)
+            if folders:
+                self._pass(keep(path for top in _outermost(folders) for path in select.below(top, self.failed)))
+        finally:
+            self._stopped = True
+            self.report.seconds = time.monotonic() - self._began
+
+    def _pass(self, paths: Iterable[str]) -> None:
+        self.report.listed, self._threads = False, []
+        batch: list[str] = []
+        for path in paths:
+            batch.append(path)
+            if len(batch) == _BATCH:
+                self._deal(batch)
+                batch = []
+        self._deal(batch)
+        self.report.listed = True
+        for thread in self._threads:
+            while thread.is_alive() and not self._errors:
+                thread.join(0.1)
+        if self._errors:
+            raise self._errors[0]
+
+    def _deal(self, batch: list[str]) -> None:
+        if not batch:
+            return
+        portable = all(urls.is_tuned(path) for path in batch if is_url(path))
+        with self._lock:
+            self.report.matched += len(batch)
+            (self._batches if portable else self._own_batches).append(zlib.compress(pickle.dumps(batch), 1))
+        if not self._threads or (len(self._threads) < self._lanes and self._is_behind()):
+            self._threads.append(start_thread(self._run_lane, not self._threads))
+        while len(self._batches) + len(self._own_batches) > _MOST_BATCHES and not self._errors:
+            time.sleep(0.1)
+
+    def _is_behind(self) -> bool:
+        return len(self._batches) * _BATCH >= _FILES_PER_HELPER * len(self._threads)
+
+    def _run_lane(self, own: bool) -> None:
+        jobs = self._options.jobs and self._options.jobs // self._lanes
+        options, exchange = dataclasses.replace(self._options, jobs=jobs), partial(self._exchange, own)
+        try:
+            Lane(options, exchange).run() if own else helpers.lend(options, exchange)
+        except Cancelled:
+            pass
+        except Exception as error:
+            lost = ChildProcessError(f"A prewarm process ended early ({error!r}). Run it again to fetch the rest.")
+            self._errors.append(error if own else lost)
+
+    def _exchange(self, own: bool, done: Report, folders: list[str], wanted: bool) -> list[str] | None:
+        with self._lock:
+            if self._stopped:
+                raise Cancelled
+            listed = self.report.listed
+            self.report.add(done)
+            self.report.seconds = time.monotonic() - self._began
+            self._folders += folders
+            if self._progress:
+                self._progress(self.report)
+            batches = self._own_batches if own and self._own_batches else self._batches
+            if wanted and batches:
+                paths: list[str] = pickle.loads(zlib.decompress(batches.popleft()))
+                return paths
+            return None if listed else []
+
+
+def _outermost(folders: list[str]) -> list[str]:
+    tops: list[str] = []
+    for folder in sorted(folders, key=lambda folder: folder.split("/")):
+        if not tops or not (folder + "/").startswith(tops[-1].rstrip("/") + "/"):
+            tops.append(folder)
+    return tops

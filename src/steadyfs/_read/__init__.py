@@ -1,0 +1,1 @@
+"""The read path: route, look up, check, fetch, keep."""

@@ -1,0 +1,129 @@
+"""Read-ahead: calls started on a hint, held until their file is read, bounded in number, bytes and age."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Any
+
+from .._source.call import Call, Cancelled
+from .._source.pool import start_thread
+from .._source.source import Source
+from .routes import Target
+
+MOST_BYTES = 128 << 20
+MOST_FILES = 512
+#: Seconds for which a result is held. After that the file is checked again, like any other.
+SHELF_LIFE = 30.0
+MOST_HINTS = 100_000
+
+
+class Budget:
+    """Memory for files whose size is known only once they are open."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._held: dict[object, int] = {}
+        self._total = 0
+        self._typical = 1 << 20
+
+    def has_room(self, calls: int) -> bool:
+        """Whether one more call is likely to fit beside these."""
+        return self._total + (calls - len(self._held) + 1) * self._typical <= self._limit or not calls
+
+    def reserve(self, call: Call[Any], size: int) -> None:
+        with self._lock:
+            if call.reserve is None:  # released meanwhile
+                return
+            self._typical = max(size, self._typical * 3 // 4)
+            total = self._total - self._held.get(call, 0) + size
+            if call.over or (total > self._limit and total > size and not call.urgent):
+                raise Cancelled
+            self._total, self._held[call] = total, size
+
+    def release(self, call: Call[Any]) -> None:
+        with self._lock:
+            call.reserve = None
+            self._total -= self._held.pop(call, 0)
+
+
+class Ahead:
+    def __init__(self, make_call: Callable[[Target, Source], Call[Any] | None]) -> None:
+        self._make_call = make_call
+        self._lock = threading.Lock()
+        self._budget = Budget(MOST_BYTES)
+        self._hints: OrderedDict[bytes, Target] = OrderedDict()
+        self._calls: dict[bytes, tuple[Call[Any], float]] = {}
+        self._unwanted: list[bytes] = []
+        self._tending = False
+        self._last_used = 0.0
+        self.pending = False
+
+    def hint(self, targets: Iterable[Target]) -> None:
+        """These are read next, in this order."""
+        with self._lock:
+            self._drop_unwanted()
+            for target in targets:
+                if target.route.source and target.name not in self._calls and len(self._hints) < MOST_HINTS:
+                    self._hints[target.name] = target
+            self._start_more()
+
+    def take(self, name: bytes) -> Call[Any] | None:
+        """The call for this file, if one was started and has not failed. Each is handed out once."""
+        with self._lock:
+            if self._unwanted:
+                self._drop_unwanted()
+            call = self._remove(name)
+            self._start_more()
+        return call if call and call.error is None else None
+
+    def drop(self, names: Iterable[bytes]) -> None:
+        """These will not be read after all. It takes no lock, so that a finaliser may call it."""
+        self._unwanted.extend(names)
+
+    def _drop_unwanted(self) -> None:
+        while self._unwanted:
+            if call := self._remove(self._unwanted.pop()):
+                call.cancel()
+
+    def _remove(self, name: bytes) -> Call[Any] | None:
+        self._hints.pop(name, None)
+        call, started = self._calls.pop(name, (None, 0.0))
+        if call is None:
+            return None
+        self._budget.release(call)
+        if monotonic() - started > SHELF_LIFE:
+            call.cancel()
+            return None
+        return call
+
+    def _start_more(self) -> None:
+        now = self._last_used = monotonic()
+        while self._hints and len(self._calls) < MOST_FILES and self._budget.has_room(len(self._calls)):
+            name, target = self._hints.popitem(last=False)
+            source = target.route.source
+            if source and (call := self._make_call(target, source)):
+                call.reserve = self._budget.reserve
+                self._calls[name] = call, now
+                source.pool.submit(call)
+        self.pending = bool(self._calls or self._hints)
+        if self.pending and not self._tending:
+            start_thread(self._tend)
+            self._tending = True
+
+    def _tend(self) -> None:
+        """Let go of what nobody came for."""
+        while True:
+            time.sleep(1)
+            with self._lock:
+                self._drop_unwanted()
+                stale = monotonic() - SHELF_LIFE
+                for name in [name for name, (_, started) in self._calls.items() if started < stale]:
+                    self._remove(name)
+                if self._last_used < stale:
+                    self._hints.clear()
+                self._tending = self.pending = bool(self._calls or self._hints)
+                if not self._tending:
+                    return

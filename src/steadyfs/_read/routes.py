@@ -1,0 +1,222 @@
+"""Routing: from a path to its source, its settings and its name in the cache. Remembered for each folder."""
+
+import contextlib
+import errno
+import hashlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, NamedTuple
+
+from cachetools import FIFOCache, LRUCache
+
+from .._base import settings
+from .._base.job import Job
+from .._base.mounts import Mount, MountTable, link_target
+from .._base.options import Policy
+from .._base.settings import Settings, Table
+from .._base.text import is_url, redact
+from .._source import urls
+from .._source.backend import Backend, ServerClock, Spool, token
+from .._source.call import Call
+from .._source.mounted import Mounted
+from .._source.source import Source
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
+_WINDOWS = sys.platform == "win32"
+_ENCODING = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+
+
+@dataclass(slots=True)
+class Route:
+    base: str  # the folder with its local symlinks resolved, or the URL's folder
+    source: Source | None  # None: a local disk, which is simply read
+    policy: Policy
+    cached: bool
+    prefix: str  # of the names of its files in the cache
+    mount: Mount | None = None
+    links: tuple[tuple[str, str], ...] = ()
+    apart: frozenset[str] = frozenset()  # names in the folder that are mount points or have settings of their own
+    expires: float = math.inf
+    options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+
+class Target(NamedTuple):
+    route: Route
+    path: str  # for the source
+    name: bytes  # in the cache
+    shown: str  # as the caller spelled it
+
+    def __repr__(self) -> str:
+        return f"<{self.shown!r}>"  # `path` may hold credentials
+
+    def call(self, work: Callable[[Call[Any]], Any], urgent: bool = True) -> Call[Any]:
+        return Call(work, self.path, self.shown, self.route.policy, urgent)
+
+
+def absolute(path: str) -> str:
+    """Unlike abspath, this keeps the `..` that follows a name, which may be a symlink's."""
+    if _WINDOWS:
+        return os.path.abspath(path)
+    if path.startswith("/"):
+        return path
+    folder = os.getcwd()
+    while path.startswith(("./", "../")):
+        first, _, path = path.partition("/")
+        folder = os.path.dirname(folder) if first == ".." else folder
+    return f"{folder.rstrip('/')}/{path}"
+
+
+def unwrap(url: str) -> str:
+    """Take off the protocols that only mean "through steadyfs" or "a path"."""
+    url = url.removeprefix("steady::").removeprefix("steady://")
+    if url.startswith(("file://", "local://")):
+        url = url.partition("://")[2]
+        return url.removeprefix("/") if _WINDOWS and url[2:3] == ":" else url
+    return url
+
+
+def is_below(path: str, folder: str) -> bool:
+    """By whole components."""
+    if is_url(folder):
+        return path == folder or path.startswith(folder + "/")
+    path, folder = os.path.normcase(path), os.path.normcase(folder)
+    return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+class Router:
+    def __init__(self, config: Settings, table: MountTable, job: Job, spool: Spool) -> None:
+        self._settings = config
+        self._table = table
+        self._job = job
+        self._spool = spool
+        self._url_prefixes = {redact(prefix) for prefix in config.mounts if is_url(prefix)}
+        self._lock = threading.RLock()
+        self._routes: FIFOCache[str, Route] = FIFOCache(1 << 15)
+        self._sources: LRUCache[tuple[str, int], Source] = LRUCache(256)
+
+    def locate(self, path: AnyPath, options: Mapping[str, Any] | None = None, follow: bool = True) -> Target:
+        """`options` are added to a URL's storage options. Without `follow`, a final symlink is not looked for."""
+        shown = full = path if type(path) is str else os.fsdecode(path)
+        if _WINDOWS or not shown.startswith("/"):
+            if is_url(shown) and is_url(full := unwrap(shown)):
+                return self._locate_url(full, options)
+            if not full:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown)
+            shown, full = full, absolute(full)
+        if "\0" in full:
+            raise ValueError("embedded null byte")
+        folder, _, name = full.rpartition(os.sep)
+        try:
+            route = self._routes[folder]
+            if route.expires < monotonic() or (route.links and _has_moved(route)):
+                raise KeyError(folder)
+        except KeyError:
+            route = self._remember(folder, self._route(folder + os.sep))
+        if name in route.apart or (follow and route.mount and route.source is None and link_target(full)):
+            route = self._route(full)
+            path = os.path.dirname(route.base) if name else route.base
+            return Target(route, path, os.fsencode(route.prefix.removesuffix(os.sep)), shown)
+        return tuple.__new__(Target, (route, route.base + name, (route.prefix + name).encode(*_ENCODING), shown))
+
+    def locate_all(self, paths: Iterable[AnyPath]) -> list[Target]:
+        """For hints: a path that is no good is left to fail when it is read, if it ever is."""
+        targets = []
+        for path in paths:
+            try:  # noqa: SIM105 (contextlib.suppress would double the cost)
+                targets.append(self.locate(path))
+            except (OSError, ValueError, ImportError):
+                pass
+        return targets
+
+    def relocate(self, target: Target) -> Target:
+        """The same file, for a target that another process's router made."""
+        return self.locate(target.path, target.route.options)._replace(shown=target.shown)
+
+    def forget(self, target: Target) -> None:
+        with self._lock:
+            self._routes.pop(absolute(target.shown).rpartition(os.sep)[0], None)
+
+    def table_for(self, *spellings: str) -> Table:
+        """The settings in force for a path, each with its origin."""
+        prefixes = self._prefixes()
+        found = [
+            prefix for prefix, places in prefixes.items() if any(is_below(p, at) for p in spellings for at in places)
+        ]
+        return self._settings.table(sorted(found, key=lambda prefix: len(prefixes[prefix][-1])))
+
+    def _prefixes(self) -> dict[str, tuple[str, ...]]:
+        """Each configured folder, as written and with its symlinks resolved."""
+        return {
+            prefix: (redact(prefix),) if is_url(prefix) else (prefix, self._table.resolve(prefix).path)
+            for prefix in self._settings.mounts
+        }
+
+    def _remember(self, folder: str, route: Route) -> Route:
+        with self._lock:
+            self._routes[folder] = route
+        return route
+
+    def _route(self, path: str) -> Route:
+        resolved, mount, links = self._table.resolve(path)
+        if mount.kind == "autofs":  # touching it mounts the real file system, or hangs
+            trap, policy = self._source_of(mount), settings.policy(self.table_for(resolved))
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                trap.run(Call(lambda call: trap.backend.info(call, True), resolved + os.sep, path, policy, True))
+            resolved, mount, links = self._table.resolve(path)
+        spellings = [resolved] if ".." in path.split(os.sep) else [resolved, path]
+        policy = settings.policy(self.table_for(*map(os.path.normpath, spellings)))
+        cached = mount.remote if policy.use_cache is None else policy.use_cache
+        places = [*(m.point for m in self._table.current().values()), *self._table.used]
+        places += [place for both in self._prefixes().values() for place in both]
+        apart = {name for folder, name in map(os.path.split, places) if folder in (resolved, path.rstrip(os.sep))}
+        base = os.path.join(resolved, "")
+        prefix = f"{mount.kind} {redact(mount.source)} {mount.root}\0{base}"
+        source = self._source_of(mount) if mount.remote or cached else None
+        apart |= {"", ".", ".."}
+        return Route(base, source, policy, cached, prefix, mount, links, frozenset(apart), monotonic() + _REMEMBER)
+
+    def _source_of(self, mount: Mount) -> Source:
+        if mount.remote:
+            self._table.used[os.path.normcase(mount.point)] = mount
+        # An export mounted twice is one server. FUSE daemons give themselves any name.
+        identity = f"{mount.kind} {mount.source} {mount.point if mount.fuse else ''}"
+        label = f"{mount.point} ({mount.kind}, {mount.source})"
+        return self._source(identity, token(mount.point), label, lambda clock: Mounted(mount, self._table, clock))
+
+    def _source(self, identity: str, variant: int, label: str, backend: Callable[[ServerClock], Backend]) -> Source:
+        with self._lock:
+            if (identity, variant) not in self._sources:
+                self._sources[identity, variant] = Source(self._job, f"{token(identity):016x}", label, backend)
+            return self._sources[identity, variant]
+
+    def _locate_url(self, url: str, extra: Mapping[str, Any] | None) -> Target:
+        plain = redact(url)
+        login = url.partition("://")[2].partition("/")[0].rpartition("@")[0]
+        inner = plain.rpartition("::")[2] if urls.is_chain(url) else plain
+        # A file or a bucket may have settings of its own.
+        place = inner if inner in self._url_prefixes or inner.count("/") < 3 else inner.rpartition("/")[0]
+        memo = f"{url.partition(':')[0]} {urls.is_chain(url)} {place} {token(login, extra) if login or extra else ''}"
+        route = self._routes.get(memo) or self._remember(memo, self._route_url(url, place, login, extra or {}))
+        # What redaction removes may name another file, so a one-way hash of it stays in the name.
+        hidden = "" if plain == url else "\0" + hashlib.sha256(os.fsencode(url)).hexdigest()[:32]
+        return Target(route, url, os.fsencode(route.prefix + plain + hidden), plain)
+
+    def _route_url(self, url: str, place: str, login: str, extra: Mapping[str, Any]) -> Route:
+        policy = settings.policy(self.table_for(place))
+        options = {**policy.storage_options, **extra}
+        root, endpoint = urls.root_of(url), urls.endpoint(url, options)
+        label = f"{root} at {endpoint}" if "://" in endpoint else root
+        variant = token(url.partition(":")[0], urls.is_chain(url), login, options)
+        source = self._source(label, variant, label, lambda clock: urls.backend(url, options, clock, self._spool))
+        return Route("", source, policy, policy.use_cache is not False, f"{endpoint}\0", options=extra)
+
+
+def _has_moved(route: Route) -> bool:
+    return any(link_target(link) != target for link, target in route.links)

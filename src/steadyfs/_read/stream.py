@@ -1,0 +1,157 @@
+"""The file object that `open` returns, and whole-file reads."""
+
+import errno
+import io
+import os
+from collections.abc import Sequence
+from typing import IO, TYPE_CHECKING
+
+from .._base.system import real_open
+from .._source import faults
+from . import process
+from .blocks import MOST_AHEAD, Blocks, FileChangedError
+from .reader import BLOCK_SIZE
+from .routes import Target
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_RESTARTS = 5
+
+
+def fetch(target: Target, again: bool = False) -> bytes | Blocks | io.FileIO:
+    """A file's bytes, the blocks of a large one, or an open local one. `again` goes past every cache."""
+    owner, source = process.current(), target.route.source
+    if (seen := owner.reader.seen) is not None and not again:
+        seen.append(target)
+    if source is None:
+        try:
+            return io.FileIO(target.shown)
+        except OSError:
+            owner.router.forget(target)  # a mount may have appeared here since the folder was routed
+            target = owner.router.locate(target.shown)
+            if (source := target.route.source) is None:
+                raise
+    content = owner.reader.read_again(target, source) if again else owner.reader.read(target, source)
+    return content if isinstance(content, bytes) else Blocks(target, content, again)
+
+
+def read_all(target: Target) -> bytes:
+    for restarts_left in reversed(range(_RESTARTS)):
+        content = fetch(target)
+        if isinstance(content, bytes):
+            return content
+        try:
+            return content.readall() if isinstance(content, io.FileIO) else read_range(content, 0, content.size)
+        except FileChangedError:
+            if not restarts_left:
+                raise
+        finally:
+            content.close()
+    raise AssertionError("unreachable")
+
+
+def read_range(blocks: Blocks, start: int, end: int, then: Sequence[int] = ()) -> bytes:
+    """`then` are the blocks that the caller reads afterwards."""
+    whole = io.BytesIO()  # hands its buffer over without the copy that joining the blocks would make
+    numbers = blocks.covering(start, end)
+    for at, number in enumerate(numbers, 1):
+        block, first = blocks.get(number, [*numbers[at : at + MOST_AHEAD], *then]), number * BLOCK_SIZE
+        whole.write(memoryview(block)[max(start - first, 0) : end - first])
+    return whole.getvalue()
+
+
+class Stream(io.RawIOBase):
+    """One version of a file. It holds no descriptor of the source, and none at all until `fileno` is called."""
+
+    mode = "rb"
+
+    def __init__(self, target: Target, content: bytes | Blocks) -> None:
+        self.target = target
+        self.name: object = target.shown
+        self.content = content
+        self.size = len(content) if isinstance(content, bytes) else content.size
+        self._position = 0
+        self._copy: IO[bytes] | None = None
+
+    def __repr__(self) -> str:
+        return f"<steadyfs file {self.name!r}>"
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.seek(0, os.SEEK_CUR)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._require_open()
+        if self._copy:
+            return self._copy.seek(offset, whence)
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise faults.failure(errno.EINVAL)
+        self._position = position
+        return position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        self._require_open()
+        view = memoryview(buffer).cast("B")
+        if self._copy:
+            data = self._copy.read(len(view))
+            view[: len(data)] = data
+            return len(data)
+        end, done = min(self._position + len(view), self.size), 0
+        while self._position < end:
+            if isinstance(self.content, bytes):
+                part = memoryview(self.content)[self._position : end]
+            else:
+                number, offset = divmod(self._position, BLOCK_SIZE)
+                block = self.content.get(number, self.content.covering(self._position, end)[1:])
+                part = memoryview(block)[offset : offset + end - self._position]
+            view[done : done + len(part)] = part
+            done += len(part)
+            self._position += len(part)
+        return done
+
+    def readall(self) -> bytes:
+        start = self.tell()
+        data = self.content[start:] if isinstance(self.content, bytes) else read_range(self.content, start, self.size)
+        self.seek(start + len(data))
+        return data
+
+    def fileno(self) -> int:
+        """The descriptor of a private copy, for numpy, mmap and the like. From then on the two share a position."""
+        self._require_open()
+        if self._copy is None:
+            with process.current().loans.unnamed(self.copy_to) as copy:
+                self._copy = real_open(os.dup(copy.fileno()), "rb", buffering=0)
+            self._copy.seek(self._position)
+        return self._copy.fileno()
+
+    def copy_to(self, file: IO[bytes]) -> None:
+        if isinstance(self.content, bytes):
+            file.write(self.content)
+        else:
+            numbers = self.content.covering(0, self.size)
+            for number in numbers:
+                file.write(self.content.get(number, numbers[number + 1 :]))
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.close()
+        if isinstance(self.content, Blocks):
+            self.content.close()
+        self.content = b""
+        super().close()
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ValueError("I/O operation on closed file")
+
+
+def open_raw(target: Target) -> Stream | io.FileIO:
+    content = fetch(target)
+    return content if isinstance(content, io.FileIO) else Stream(target, content)

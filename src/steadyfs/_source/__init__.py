@@ -1,0 +1,1 @@
+"""Calls to a mount or a remote store, with retry, throttling and deadlines."""

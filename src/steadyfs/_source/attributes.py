@@ -1,0 +1,69 @@
+"""File attributes that come from the server and not from the kernel's cache of them."""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+from typing import NamedTuple
+
+
+class Attributes(NamedTuple):
+    nlink: int
+    mode: int
+    inode: int
+    size: int
+    blocks: int
+    ctime_ns: int
+    mtime_ns: int
+
+
+def of(found: os.stat_result) -> Attributes:
+    blocks = getattr(found, "st_blocks", 0)
+    return Attributes(
+        found.st_nlink, found.st_mode, found.st_ino, found.st_size, blocks, found.st_ctime_ns, found.st_mtime_ns
+    )
+
+
+if sys.platform == "linux":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _CURRENT_FOLDER, _EMPTY_PATH, _FORCE_SYNC, _BASIC_STATS = -100, 0x1000, 0x2000, 0x7FF
+    _STATX = struct.Struct("=16xI8xH2xQQQ40xqI4xqI")
+    _Buffer = ctypes.c_char * 256
+    _OPENAT2, _RESOLVE_CACHED = 437, 0x20
+
+    def from_server(file: str | int) -> Attributes:
+        """statx with AT_STATX_FORCE_SYNC."""
+        buffer = _Buffer()
+        if isinstance(file, int):
+            failed = _libc.statx(file, b"", _FORCE_SYNC | _EMPTY_PATH, _BASIC_STATS, buffer)
+        else:
+            failed = _libc.statx(_CURRENT_FOLDER, os.fsencode(file), _FORCE_SYNC, _BASIC_STATS, buffer)
+        if failed:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        nlink, mode, inode, size, blocks, ctime, ctime_ns, mtime, mtime_ns = _STATX.unpack_from(buffer)
+        return Attributes(nlink, mode, inode, size, blocks, ctime * 10**9 + ctime_ns, mtime * 10**9 + mtime_ns)
+
+    def can_ask_server() -> bool:
+        """Old kernels, old C libraries and some sandboxes have no statx."""
+        return hasattr(_libc, "statx") and not _libc.statx(_CURRENT_FOLDER, b"/proc", 0, 0, _Buffer())
+
+    def is_name_cached(path: str) -> bool:
+        """Whether the kernel could look `path` up without asking the file system. True if it will not say."""
+        how = struct.pack("=QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+        fd = _libc.syscall(_OPENAT2, _CURRENT_FOLDER, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+        if fd < 0:
+            return ctypes.get_errno() != errno.EAGAIN
+        os.close(fd)
+        return True
+
+else:
+
+    def from_server(file: str | int) -> Attributes:
+        return of(os.fstat(file) if isinstance(file, int) else os.stat(file))
+
+    def can_ask_server() -> bool:
+        return False
+
+    def is_name_cached(path: str) -> bool:
+        return True

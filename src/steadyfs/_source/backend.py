@@ -1,0 +1,122 @@
+"""What the read path needs from a file system. Each method makes one attempt, on a thread that may hang."""
+
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from .call import Call
+
+#: A larger file is read in blocks.
+WHOLE_LIMIT = 32 << 20
+
+Span = tuple[int, int]
+Spool = Callable[[], IO[bytes]]
+
+
+class Version(NamedTuple):
+    token: int  # changes with the content; 0 if the source offers nothing that does
+    size: int
+    #: False while a further change could leave the token as it is. Such bytes are never passed off as checked.
+    settled: bool = True
+
+
+class Fetched(NamedTuple):
+    version: Version
+    #: None for a large file, to be read by range. A temporary file for a large one that cannot be.
+    data: bytes | IO[bytes] | None
+
+
+class Item(NamedTuple):
+    """A name in a folder. `kind` is fsspec's type, after following a link; None if that takes another call."""
+
+    name: str
+    kind: str | None
+    link: bool | None = False
+    inode: int = 0
+    info: dict[str, Any] | None = None
+
+
+class Listing:
+    """A folder's items, packed as they come: a million of them as objects would take 200 MB."""
+
+    _CHUNK = 2048
+
+    def __init__(self, items: Iterable[Item] = ()) -> None:
+        self._packed: list[bytes] = []
+        self._loose: list[Item] = []
+        for item in items:
+            self.append(item)
+
+    def append(self, item: Item) -> None:
+        self._loose.append(item)
+        if len(self._loose) == self._CHUNK:
+            self._packed.append(pickle.dumps([tuple(item) for item in self._loose]))
+            self._loose = []
+
+    def chunks(self) -> Iterator[list[Item]]:
+        for packed in self._packed:
+            yield [Item(*fields) for fields in pickle.loads(packed)]
+        yield self._loose
+
+
+def token(*parts: object) -> int:
+    return xxh3_64_intdigest(repr(parts).encode()) or 1
+
+
+class Backend(ABC):
+    #: Background calls at once in one process.
+    width = 64
+    #: Whether a check holds a file open, and so needs a slot.
+    check_opens = False
+    #: Whether "not found" is worth a second look.
+    loses_files = False
+
+    @abstractmethod
+    def check(self, call: Call[Any]) -> int:
+        """The file's token, no staler than opening it would show."""
+
+    @abstractmethod
+    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
+        """All of one version of the file, or exactly `span` of it as far as the file reaches."""
+
+    @abstractmethod
+    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
+        """fsspec's `info`. For a mount it includes "stat"."""
+
+    @abstractmethod
+    def listing(self, call: Call[Any]) -> Listing:
+        """Everything in a folder."""
+
+    @abstractmethod
+    def probe(self, call: Call[Any]) -> None:
+        """Ask the server something cheap that no cache on this machine can answer. "Not found" is an answer."""
+
+    @abstractmethod
+    def translate(self, error: Exception, call: Call[Any]) -> Exception:
+        """The error as an OSError with a telling errno and no credentials, unless it is not about I/O."""
+
+
+class ServerClock:
+    """Tells whether a timestamp's tick is over on the server, whose clock may be up to an hour behind ours.
+
+    Every timestamp seen is a time that the server's clock has reached. The newest one so far, plus the time that
+    has passed here since, is therefore a floor for its clock that needs no agreement between the two.
+    """
+
+    _MOST_BEHIND = 3600
+    FINE_TICK = 0.02
+    COARSE_TICK = 2.0  # of timestamps in whole seconds
+
+    def __init__(self, shared: "memoryview[float]") -> None:
+        self._shared = shared
+
+    def is_settled(self, stamp: float, tick: float) -> bool:
+        now = time.time()
+        floor = now - self._MOST_BEHIND + self._shared[0]
+        if stamp > floor:
+            self._shared[0] = min(stamp - now, 0) + self._MOST_BEHIND
+        return stamp + tick < floor

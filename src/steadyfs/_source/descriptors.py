@@ -1,0 +1,96 @@
+"""Descriptors of source files, kept from outliving their read through a fork or an exit.
+
+On NFS 4, closing a file is a call to the server. A process that ends in an outage while it holds a descriptor,
+even an inherited one, hangs past SIGKILL. Closing it from a daemon thread first lets the process go.
+"""
+
+import contextlib
+import multiprocessing.util
+import os
+import sys
+import time
+
+from .._base.system import BINARY
+from .pool import start_thread
+
+_open: dict[int, bool] = {}
+_opening: list[None] = []  # one for each open that may have made a descriptor that is not listed yet
+_forking: list[None] = []
+_guarded = False
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    def _open_file(path: str, flags: int) -> int:
+        """os.open would lose the winerror, and keep others from replacing the file while we read it."""
+        share_all, folders_too = 7, 0x02000000
+        handle = _winapi.CreateFile(path, _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, folders_too, 0)
+        return msvcrt.open_osfhandle(handle, flags | os.O_NOINHERIT)
+
+else:
+
+    def _open_file(path: str, flags: int) -> int:
+        return os.open(path, flags)
+
+
+def acquire(path: str, flags: int = 0) -> int:
+    global _guarded
+    if not _guarded:
+        _guarded = True
+        # Unlike atexit, this also runs in multiprocessing's workers.
+        multiprocessing.util.Finalize(None, _abandon_all, exitpriority=-100)
+    while _forking:
+        time.sleep(0.001)
+    _opening.append(None)
+    try:
+        fd = _open_file(path, os.O_RDONLY | BINARY | flags)
+        _open[fd] = True
+        return fd
+    finally:
+        _opening.pop()
+
+
+def release(fd: int) -> None:
+    if _open.pop(fd, False):
+        try:  # noqa: SIM105 (contextlib.suppress would double the cost)
+            os.close(fd)
+        except OSError:  # the descriptor is gone all the same, and nothing was written
+            pass
+
+
+def _abandon(fd: int) -> None:
+    # Not close: a thread that is still reading must not find another file under this number.
+    with contextlib.suppress(OSError):
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, fd, inheritable=False)
+        os.close(nothing)
+
+
+def _abandon_all() -> None:
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+        threads = [start_thread(_abandon, fd) for fd in list(_open) if _open.pop(fd, False)]
+        until = time.monotonic() + 0.2
+        for thread in threads:
+            thread.join(max(0, until - time.monotonic()))
+
+
+def _before_fork() -> None:
+    """Let healthy reads finish. What is still open after that is stuck, and so is listed."""
+    _forking.append(None)
+    until = time.monotonic() + 0.1
+    while (_open or _opening) and time.monotonic() < until:
+        time.sleep(0.001)
+
+
+def _in_child() -> None:
+    global _guarded
+    _guarded = False
+    _forking.clear()
+    _opening.clear()
+    for fd in list(_open):
+        start_thread(release, fd)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_forking.pop, after_in_child=_in_child)

@@ -1,0 +1,122 @@
+"""Whether a mount is answering, as all of a job's processes see it, and the probe that finds out."""
+
+import errno
+import threading
+import time
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from .call import Call
+from .pool import start_thread
+
+ANSWERED, DOWN_SINCE, _WATCHED, _PROBED, _ERRNO, CLOCK = range(6)
+_TICK = 0.05
+_PROBE_EVERY = 0.5
+_MOST_PROBES = 3
+_LINGER = 2.0
+
+
+class Health:
+    """A thread watches while the source is in use or down. It also beats for the slots that this process holds."""
+
+    def __init__(
+        self,
+        state: "memoryview[float]",
+        probe: Callable[[Call[Any]], int | None],
+        beat: Callable[[], bool],
+        on_return: Callable[[], None],
+    ) -> None:
+        self.state = state
+        self._probe = probe
+        self._beat = beat
+        self._on_return = on_return
+        self._lock = threading.Lock()
+        self._watching = False
+        self._needed = 0.0
+        self._doubted = 0.0
+        self._about: Call[Any] | None = None  # gives the probe its folder and its settings
+        self._probes: list[float] = []  # when each unanswered one began
+
+    @property
+    def last_errno(self) -> int:
+        return int(self.state[_ERRNO]) or errno.ETIMEDOUT
+
+    def answer(self) -> None:
+        self.state[ANSWERED] = monotonic()
+        if self.state[DOWN_SINCE]:
+            self.state[DOWN_SINCE] = self.state[_ERRNO] = 0
+            self._on_return()
+
+    def fail(self, code: int | None) -> None:
+        self.state[_ERRNO] = code or 0
+
+    def doubt(self, call: Call[Any], since: float) -> None:
+        """`call` has got nowhere since `since`. Probe, and declare an outage if nothing answers for a timeout."""
+        self._about, self._doubted = call, monotonic()
+        self.watch()
+        silent_since = max(since, self.state[ANSWERED])
+        if not self.state[DOWN_SINCE] and self._doubted - silent_since >= call.policy.timeout:
+            self.state[_WATCHED], self.state[DOWN_SINCE] = self._doubted, silent_since
+
+    def down_for(self, call: Call[Any]) -> float:
+        """Seconds since the outage began, or 0."""
+        state = self.state
+        if not state[DOWN_SINCE]:
+            return 0
+        self._about = call
+        unwatched = monotonic() - state[_WATCHED] > 2 * _PROBE_EVERY
+        self.watch()
+        if unwatched:  # the mount may have come back since, so give a probe the time to say so
+            until = monotonic() + min(call.policy.timeout, 1)
+            while state[DOWN_SINCE] and monotonic() < until:
+                time.sleep(0.005)
+        since = state[DOWN_SINCE]
+        return monotonic() - since if since else 0
+
+    def watch(self) -> None:
+        self._needed = monotonic()
+        if not self._watching:
+            with self._lock:
+                if not self._watching:
+                    start_thread(self._watch)
+                    self._watching = True
+
+    def _watch(self) -> None:
+        state = self.state
+        while True:
+            now, about = monotonic(), self._about
+            busy = self._beat()
+            if about and (state[DOWN_SINCE] or now - self._doubted < _PROBE_EVERY):
+                state[_WATCHED] = now
+                self._consider_probe(about, now)
+                # An outage that no reader cares about any more is looked into by the next one.
+                busy |= now - self._needed < 60
+            with self._lock:
+                if not busy and monotonic() - self._needed > _LINGER:
+                    self._watching, self._about = False, None
+                    return
+            del about
+            time.sleep(_TICK)
+
+    def _consider_probe(self, about: Call[Any], now: float) -> None:
+        timeout = about.policy.timeout
+        if now - max(self.state[_PROBED], self.state[ANSWERED]) < min(_PROBE_EVERY, timeout / 8):
+            return
+        # On NFS a new probe returns no sooner than a stuck one, but elsewhere one request can be lost alone.
+        stuck = list(self._probes)
+        if stuck and (len(stuck) >= _MOST_PROBES or now - stuck[-1] < timeout / 4 * 8 ** (len(stuck) - 1)):
+            return
+        self.state[_PROBED] = now
+        self._probes.append(now)
+        start_thread(self._run_probe, about, now)
+
+    def _run_probe(self, about: Call[Any], began: float) -> None:
+        try:
+            code = self._probe(about)
+        finally:
+            self._probes.remove(began)
+        if code is None:
+            self.answer()
+        else:
+            self.fail(code)

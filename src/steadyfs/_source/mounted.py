@@ -1,0 +1,223 @@
+"""The backend for a mounted file system, on raw system calls: a fetch is open, fstat, read and close."""
+
+import contextlib
+import errno
+import os
+import stat as modes
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .._base.mounts import Mount, MountTable
+from .._base.system import lstat, pread, stat
+from . import attributes, descriptors, faults, folders
+from .attributes import Attributes
+from .backend import WHOLE_LIMIT, Backend, Fetched, Listing, ServerClock, Span, Version, token
+from .call import Call
+from .pool import start_thread
+
+# These answer getattr from a cache of their own, which only an open refreshes.
+_CHECKED_BY_OPENING = ("fuse.s3fs", "fuse.sshfs")
+# These make inode numbers up, anew for each mount or lookup.
+_NO_INODES = (*_CHECKED_BY_OPENING, "fuse.gcsfuse", "fuse.rclone", "fuse.goofys", "fuse.geesefs", "fuse.blobfuse2")
+# These have been seen to report a file that exists as missing.
+_LOSES_FILES = ("fuse.s3fs", "fuse.drive", "fuse.google-drive-ocamlfuse", "cifs", "smb")
+
+_ONE_TRIP = 128 << 10  # what FUSE reads in one request
+_PART = 256 << 10
+_STREAMS = 8
+
+
+class Mounted(Backend):
+    def __init__(self, mount: Mount, table: MountTable, clock: ServerClock) -> None:
+        self._mount = mount
+        self._table = table
+        self._clock = clock
+        self._nfs = mount.kind.startswith("nfs")
+        self._inodes = mount.kind not in _NO_INODES
+        self._ask = mount.remote and attributes.can_ask_server()
+        self.check_opens = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
+        self.loses_files = mount.kind.startswith(_LOSES_FILES)
+        #: Whether each use of a path asks the server for its attributes. None until a FUSE mount has shown it.
+        self._fresh_names = None if mount.fuse and self._ask and not self.check_opens else not mount.remote
+
+    def check(self, call: Call[Any]) -> int:
+        if self.check_opens:
+            fd = self._open(call)
+            try:
+                return self._token(self._current(fd))
+            finally:
+                descriptors.release(fd)
+        self._unstick(call)
+        found = attributes.of(stat(call.path)) if self._fresh_names else self._current(call.path)
+        if self._fresh_names is None:
+            self._learn(call.path)
+        return self._token(found)
+
+    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
+        fd = self._open(call)
+        try:
+            opened = time.monotonic()
+            found = attributes.of(os.fstat(fd))
+            if call.failure or _may_be_clipped(found):
+                found = self._current(fd)
+            if not modes.S_ISREG(found.mode):
+                raise faults.failure(errno.EISDIR) if modes.S_ISDIR(found.mode) else OSError(errno.EINVAL, "Not a file")
+            if self._fresh_names is None:
+                self._learn(call.path)
+            call.stir()
+            version, recent = self._settle(found)
+            if span is None and found.size > WHOLE_LIMIT:
+                return Fetched(self._confirm(fd, version), None)
+            start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
+            call.make_room(end - start)
+            data = _read(fd, start, end) if end - start <= _PART else _read_in_parts(fd, start, end, version, call)
+            # One prompt request for a file that has long been at rest cannot mix two versions.
+            at_rest = self._fresh_names and not recent and time.monotonic() - opened < 0.1
+            if not (at_rest and span is None and end <= _ONE_TRIP and "max_read" not in self._mount.options):
+                self._confirm(fd, version)
+            return Fetched(version, data)
+        finally:
+            descriptors.release(fd)
+
+    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
+        self._unstick(call)
+        found = stat(call.path) if follow else lstat(call.path)
+        if self._mount.fuse and self._ask and _may_be_clipped(attributes.of(found)):
+            size = attributes.from_server(call.path).size
+            found = stat(call.path)
+            if found.st_size != size:
+                raise faults.failure(errno.EAGAIN, "The file's size is changing")
+        if call.path == self._mount.point:
+            self._require_mount()
+        return describe(found)
+
+    def listing(self, call: Call[Any]) -> Listing:
+        self._unstick(call)
+        items = folders.listing(call)
+        self._require_mount()  # or this was the empty folder underneath it
+        return items
+
+    def probe(self, call: Call[Any]) -> None:
+        # A name that was never looked up is in no cache. The mount's root is there even if the file's folder is not.
+        root = self._mount.point if self._mount.remote else os.path.dirname(call.path)
+        lstat(os.path.join(root, f".steadyfs-probe-{os.urandom(6).hex()}"))
+
+    def translate(self, error: Exception, call: Call[Any]) -> Exception:
+        if isinstance(error, FileNotFoundError) and self._table.has_dropped(self._mount):
+            return _dropped()
+        return error
+
+    def _require_mount(self) -> None:
+        if self._table.has_dropped(self._mount):
+            raise _dropped()
+
+    def _open(self, call: Call[Any]) -> int:
+        self._unstick(call)
+        fd = descriptors.acquire(call.path)
+        if sys.platform == "linux" and call.distrust:
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return fd
+
+    def _unstick(self, call: Call[Any]) -> None:
+        """Opening the folder makes NFS look the name up again. Plain retries can stay stale for 30 s."""
+        if call.failure and call.failure.errno == errno.ESTALE:
+            with contextlib.suppress(OSError):
+                descriptors.release(descriptors.acquire(os.path.dirname(call.path)))
+
+    def _learn(self, path: str) -> None:
+        """Just after a lookup, the name is cached unless the mount caches none. Its folder shows that we can tell."""
+        began = time.monotonic()
+        stat(path)
+        fresh = not attributes.is_name_cached(path) and attributes.is_name_cached(os.path.dirname(path))
+        if not fresh or time.monotonic() - began < 0.5:  # or a cached name may simply have expired
+            self._fresh_names = fresh
+
+    def _current(self, file: str | int) -> Attributes:
+        found = attributes.from_server(file) if self._ask else attributes.of(os.stat(file))
+        if self._nfs and not found.nlink:  # the name has moved on to another file, or to none
+            raise faults.failure(errno.ESTALE)
+        return found
+
+    def _token(self, found: Attributes) -> int:
+        return token(found.inode if self._inodes else 0, found.size, found.mtime_ns, found.ctime_ns)
+
+    def _settle(self, found: Attributes) -> tuple[Version, bool]:
+        """The version, and whether it is recent. A change within one tick of the last would not move the times."""
+        stamp_ns = max(found.ctime_ns, found.mtime_ns) if sys.platform == "win32" else found.ctime_ns or found.mtime_ns
+        stamp, fine = stamp_ns / 1e9, stamp_ns % 10**9 != 0
+        settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if fine else ServerClock.COARSE_TICK)
+        recent = not settled or time.time() - stamp < ServerClock.COARSE_TICK
+        if fine and not settled:
+            time.sleep(ServerClock.FINE_TICK)  # what is read after this holds every change of that tick
+        return Version(self._token(found), found.size, stamp_ns > 0 and (settled or fine)), recent
+
+    def _confirm(self, fd: int, version: Version) -> Version:
+        if self._token(self._current(fd)) != version.token:
+            raise faults.changed()
+        return version
+
+
+def describe(found: os.stat_result) -> dict[str, Any]:
+    kinds = {modes.S_IFREG: "file", modes.S_IFDIR: "directory", modes.S_IFLNK: "link"}
+    kind = kinds.get(modes.S_IFMT(found.st_mode), "other")
+    return {"type": kind, "size": found.st_size, "mtime": found.st_mtime, "mode": found.st_mode, "stat": found}
+
+
+def _dropped() -> OSError:
+    return faults.failure(errno.ENOTCONN, "The file system is no longer mounted")
+
+
+def _may_be_clipped(found: Attributes) -> bool:
+    """After a short or failed FUSE read, by any process, the kernel takes its end for the file's size."""
+    return modes.S_ISREG(found.mode) and (found.size % 4096 == 0 or found.blocks * 512 - found.size >= 8192)
+
+
+def _read(fd: int, start: int, end: int) -> bytes:
+    data = pread(fd, end - start, start)
+    while len(data) < end - start:
+        more = pread(fd, end - start - len(data), start + len(data))
+        if not more:
+            raise faults.failure(errno.EIO, f"The file ended early, at byte {start + len(data)}")
+        data += more
+    return data
+
+
+def _read_in_parts(fd: int, start: int, end: int, version: Version, call: Call[Any]) -> bytes:
+    """Read several stretches at once. Parts outlast a failed attempt, for as long as the version does."""
+    owner = version.token if version.settled else object()
+    call.drop_parts(but_for=owner)
+    offsets = range(start, end, _PART)
+    missing = [offset for offset in offsets if (owner, offset) not in call.parts]
+    errors: list[Exception] = []
+
+    def read_stretch(stretch: list[int]) -> None:
+        try:
+            for offset in stretch:
+                call.keep((owner, offset), _read(fd, offset, min(offset + _PART, end)))
+        except Exception as error:
+            errors.append(error)
+
+    first, *others = _stretches(missing)
+    threads = []
+    try:
+        for stretch in others:
+            threads.append(start_thread(read_stretch, stretch))
+        read_stretch(first)
+    finally:
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors.pop()
+    try:
+        return b"".join([call.parts[owner, offset] for offset in offsets])
+    except KeyError:  # another attempt has seen a newer version
+        raise faults.changed() from None
+
+
+def _stretches(offsets: list[int]) -> Iterator[list[int]]:
+    length = max(2, -(-len(offsets) // _STREAMS))
+    for first in range(0, len(offsets) or 1, length):
+        yield offsets[first : first + length]

@@ -1,0 +1,94 @@
+"""Daemon threads for one source. ThreadPoolExecutor would hang the process's exit behind a stuck call."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from .call import Call
+
+_IDLE_SECONDS = 5
+#: Threads that only waiting readers may use, so that they never queue behind read-ahead.
+_FOR_URGENT = 64
+
+
+class Pool:
+    def __init__(self, run: Callable[[Call[Any]], None], width: int) -> None:
+        self.width = width  # threads for background calls
+        self.last_taken = 0.0
+        self._run = run
+        self._lock = threading.Lock()
+        self._urgent: deque[Call[Any]] = deque()
+        self._background: deque[Call[Any]] = deque()
+        self._idle: list[threading.Lock] = []
+        self._threads = 0
+        self._in_background = 0
+        self._waking = False
+
+    def submit(self, call: Call[Any]) -> None:
+        with self._lock:
+            queue = self._urgent if call.urgent else self._background
+            while queue and queue[0].over:  # given up on while every thread was stuck
+                queue.popleft()
+            queue.append(call)
+            self._wake()
+
+    def promote(self, call: Call[Any]) -> None:
+        with self._lock:
+            call.urgent = True
+            if not call.attempts and call in self._background:
+                self._background.remove(call)
+                self._urgent.append(call)
+                self._wake()
+
+    def _wake(self) -> None:
+        """Get one more thread going. It wakes the next, so that a burst of calls costs the caller one hand-off."""
+        if self._waking or not (self._urgent or (self._background and self._in_background < self.width)):
+            return
+        if self._idle:
+            self._idle.pop().release()
+        elif self._threads < self.width + _FOR_URGENT:
+            try:
+                start_thread(self._work)
+            except RuntimeError:  # no more threads are to be had; those that exist will get to it
+                if not self._threads:
+                    raise
+                return
+            self._threads += 1
+        else:
+            return
+        self._waking = True
+
+    def _work(self) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        woken, background = True, False
+        while True:
+            with self._lock:
+                self._in_background -= background
+                self._waking &= not woken
+                background = not self._urgent and bool(self._background) and self._in_background < self.width
+                call = self._background.popleft() if background else self._urgent.popleft() if self._urgent else None
+                self._in_background += background
+                if call is None:
+                    self._idle.append(bell)
+                else:
+                    self._wake()
+            woken = call is None
+            if call is not None:
+                self.last_taken = monotonic()
+                self._run(call)
+                call = None  # an idle thread must not keep a file's bytes alive
+            elif not bell.acquire(timeout=_IDLE_SECONDS):
+                with self._lock:
+                    if not bell.acquire(blocking=False):
+                        self._idle.remove(bell)
+                        self._threads -= 1
+                        return
+
+
+def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name="steadyfs", daemon=True)
+    thread.start()
+    return thread

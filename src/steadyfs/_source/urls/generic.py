@@ -1,0 +1,157 @@
+"""The backend for any fsspec file system."""
+
+import asyncio
+import contextlib
+import errno
+import os
+from collections.abc import Coroutine, Iterator, Mapping
+from datetime import datetime
+from time import monotonic
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.asyn import get_loop
+
+from .. import faults
+from ..backend import Backend, Fetched, Item, Listing, ServerClock, Span, Spool, Version, token
+from ..call import Call, Cancelled
+from . import errors, is_chain
+from .body import UNKNOWN, Body
+
+T = TypeVar("T")
+
+CHUNK = 1 << 20
+_CONTENT_MARKS = ("ETag", "etag", "generation", "VersionId", "md5Hash", "sha", "blob_id", "CRC")
+_TIME_MARKS = ("mtime", "LastModified", "last_modified", "updated", "modify", "modificationTime")
+
+
+def patience(call: Call[Any]) -> float:
+    """How long a silent connection is kept. A second attempt races it long before, and a late answer is used."""
+    return float(call.policy.timeout * (4 * 2 ** min(call.failures, 8) if call.attempts else 1))
+
+
+def wait_for(coroutine: Coroutine[Any, Any, T], call: Call[Any]) -> T:
+    """Run on fsspec's event loop. Unlike a system call, it can be ended, which frees its connection."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, get_loop())
+    try:
+        while not call.over:
+            with contextlib.suppress(TimeoutError):
+                future.exception(0.1)
+            if future.done():
+                return future.result()
+            if monotonic() - call.heard > patience(call):
+                raise faults.failure(errno.ETIMEDOUT)
+        raise Cancelled
+    finally:
+        future.cancel()
+
+
+class Store(Backend):
+    width = 16
+
+    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
+        fsspec.get_filesystem_class(url.partition(":")[0])  # a missing package is reported at once
+        self.options = options
+        self.spool = spool
+        self._clock = clock
+        self._idle: list[Any] = []
+
+    def check(self, call: Call[Any]) -> int:
+        with self.connected(call) as (fs, path):
+            return self.version(fs.info(path)).token
+
+    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
+        body = Body(call, span, self.spool)
+        with self.connected(call) as (fs, path):
+            info = fs.info(path)
+            if info["type"] == "directory":
+                raise faults.failure(errno.EISDIR)
+            version = self.version(info)
+            if body.begin(version, 0, by_range=not is_chain(call.path)):
+                for chunk in self.chunks(fs, path, body.skip_ahead(), body.end):
+                    if not body.add(chunk):
+                        break
+                if self.version(fs.info(path))[:2] != version[:2]:
+                    raise faults.changed()
+        return body.finish()
+
+    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
+        with self.connected(call) as (fs, path):
+            return dict(fs.info(path))
+
+    def listing(self, call: Call[Any]) -> Listing:
+        with self.connected(call) as (fs, path):
+            infos = fs.ls(path, detail=True)
+        if [info["name"] for info in infos if info["type"] == "file"] == [path]:
+            raise faults.failure(errno.ENOTDIR)
+        return Listing(item(info) for info in infos if info["name"].strip("/") != path.strip("/"))
+
+    def probe(self, call: Call[Any]) -> None:
+        with self.connected(call) as (fs, path):
+            fs.info(absent_beside(path))
+
+    def translate(self, error: Exception, call: Call[Any]) -> Exception:
+        return errors.translate(error, call.path, self.options)
+
+    def version(self, info: Mapping[str, Any]) -> Version:
+        size = UNKNOWN if info.get("size") is None else int(info["size"])
+        if marks := [info[name] for name in _CONTENT_MARKS if info.get(name)]:
+            return Version(token(size, marks), size)
+        changed = next((info[name] for name in _TIME_MARKS if info.get(name)), None)
+        with contextlib.suppress(TypeError, ValueError):
+            when = datetime.fromisoformat(changed) if isinstance(changed, str) else changed
+            stamp = when.timestamp() if isinstance(when, datetime) else float(when)  # type: ignore[arg-type]
+            settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if stamp % 1 else ServerClock.COARSE_TICK)
+            return Version(token(size, stamp), size, settled)
+        return Version(0, size)
+
+    def chunks(self, fs: Any, path: str, start: int, end: int | None) -> Iterator[bytes]:
+        if not start and end is not None and end <= CHUNK:
+            yield fs.cat_file(path)
+            return
+        with fs.open(path, "rb") as file:
+            if start:
+                file.seek(start)
+            while chunk := file.read(CHUNK):
+                yield chunk
+
+    def connect(self, call: Call[Any], **options: Any) -> Any:
+        fs, _ = fsspec.url_to_fs(call.path, skip_instance_cache=True, **{**options, **self.options})
+        fs.dircache.use_listings_cache = False
+        return fs
+
+    def disconnect(self, fs: Any) -> None:
+        """Called when a file system will not be used again."""
+
+    @contextlib.contextmanager
+    def connected(self, call: Call[Any]) -> Iterator[tuple[Any, str]]:
+        """A file system for this thread alone, as many are not thread-safe. One that fails is not used again."""
+        try:
+            fs = self._idle.pop()
+        except IndexError:
+            fs = self.connect(call)
+        # An archive's file system holds its table of contents, which could go stale.
+        chain = is_chain(call.path)
+        keep = False
+        try:
+            yield fs, fs._strip_protocol(call.path.partition("::")[0] if chain else call.path)
+            keep = not chain
+        except Exception as error:
+            keep = not chain and faults.is_missing(self.translate(error, call))
+            raise
+        finally:
+            if keep:
+                self._idle.append(fs)
+            else:
+                self.disconnect(fs)
+
+
+def item(info: Mapping[str, Any]) -> Item:
+    name = info["name"].rstrip("/").rpartition("/")[2]
+    if info["type"] == "link":
+        return Item(name, None, True)
+    return Item(name, info["type"], info=dict(info) if info.get("size") is not None else None)
+
+
+def absent_beside(path: str) -> str:
+    return f"{path.rpartition('/')[0]}/.steadyfs-probe-{os.urandom(6).hex()}"

@@ -1,0 +1,39 @@
+"""What HTTP and S3 share: one asynchronous client, and replies that carry the version with the bytes."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from ..backend import ServerClock, Spool
+from ..call import Call
+from . import generic
+from .body import UNKNOWN, Body
+
+
+class Store(generic.Store):
+    width = 32
+
+    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
+        super().__init__(url, options, clock, spool)
+        self._fs: Any = None
+        self._connecting = threading.Lock()
+
+    def client(self, call: Call[Any]) -> Any:
+        with self._connecting:
+            if self._fs is None:
+                self._fs = self.connect(call)
+            return self._fs
+
+
+def range_of(body: Body) -> str | None:
+    if not body.position and body.end is None:
+        return None
+    return f"bytes={body.position}-{'' if body.end is None else body.end - 1}"
+
+
+def extent(content_range: str | None, length: int | None) -> tuple[int, int]:
+    """The offset at which a reply starts, and the size of the whole file."""
+    if not content_range:
+        return 0, UNKNOWN if length is None else length
+    span, _, size = content_range.removeprefix("bytes ").partition("/")
+    return int(span.partition("-")[0]), int(size) if size.isdecimal() else UNKNOWN

@@ -1,0 +1,89 @@
+"""The backend for HTTP."""
+
+import contextlib
+import errno
+from collections.abc import AsyncIterator
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import aiohttp
+
+from .. import faults
+from ..backend import Fetched, Item, Listing, ServerClock, Span, Version, token
+from ..call import Call
+from . import errors, replies
+from .body import UNKNOWN, Body
+from .generic import absent_beside, wait_for
+
+_NO_SUCH_RANGE = 416
+_NO_DEADLINE = aiohttp.ClientTimeout(total=None)
+
+
+class Store(replies.Store):
+    def check(self, call: Call[Any]) -> int:
+        return wait_for(self._peek(self.client(call), call.path), call)[0].token
+
+    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
+        return wait_for(self._download(self.client(call), call, Body(call, span, self.spool)), call)
+
+    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
+        version, folder = wait_for(self._peek(self.client(call), call.path), call)
+        return {"type": "directory" if folder else "file", "size": None if version.size == UNKNOWN else version.size}
+
+    def listing(self, call: Call[Any]) -> Listing:
+        """The links of the folder's index page that lead one step down."""
+        if self.info(call, True)["type"] != "directory":
+            raise faults.failure(errno.ENOTDIR)
+        folder = call.path.rstrip("/") + "/"
+        names = {link.removeprefix(folder) for link in wait_for(self.client(call)._ls(folder, detail=False), call)}
+        names = {name for name in names if name.strip("./") and not set("/?#") & set(name.removesuffix("/"))}
+        return Listing(Item(name.removesuffix("/"), "directory" if name.endswith("/") else "file") for name in names)
+
+    def probe(self, call: Call[Any]) -> None:
+        url = call.path.partition("?")[0]
+        wait_for(self._peek(self.client(call), absent_beside(url if url.count("/") > 2 else url + "/")), call)
+
+    async def _peek(self, fs: Any, url: str) -> tuple[Version, bool]:
+        """The version, and whether it is a folder. Not HEAD, which a URL that was signed for GET refuses."""
+        async with _get(fs, url, "bytes=0-0") as reply:
+            if reply.status == _NO_SUCH_RANGE:
+                return Version(0, 0), False
+            if reply.status == 206:
+                await reply.read()  # or the connection could not be used again
+            return _describe(reply)[1], reply.url.path.endswith("/")
+
+    async def _download(self, fs: Any, call: Call[Any], body: Body) -> Fetched:
+        async with _get(fs, call.path, replies.range_of(body)) as reply:
+            if reply.status == _NO_SUCH_RANGE:
+                return body.shrunk()
+            offset, version = _describe(reply)
+            by_range = reply.status == 206 or reply.headers.get("Accept-Ranges") == "bytes"
+            if body.begin(version, offset, by_range and version.size != UNKNOWN):
+                async for chunk in reply.content.iter_any():
+                    if not body.add(chunk) and reply.status != 206:
+                        break
+        return body.finish()
+
+
+@contextlib.asynccontextmanager
+async def _get(fs: Any, url: str, span: str | None) -> AsyncIterator[aiohttp.ClientResponse]:
+    headers = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity", **({"Range": span} if span else {})}
+    options = {"timeout": _NO_DEADLINE, "read_bufsize": 1 << 20, **fs.kwargs, "headers": headers}
+    async with (await fs.set_session()).get(fs.encode_url(url), **options) as reply:
+        if reply.status not in (200, 203, 206) and not (span and reply.status == _NO_SUCH_RANGE):
+            raise faults.failure(errors.from_status(reply.status), f"HTTP {reply.status} {reply.reason}")
+        yield reply
+
+
+def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
+    headers = reply.headers
+    offset, size = replies.extent(headers.get("Content-Range") if reply.status == 206 else None, reply.content_length)
+    if headers.get("Content-Encoding", "identity") != "identity":
+        size = UNKNOWN  # the length is that of the packed form
+    etag, modified = headers.get("ETag"), headers.get("Last-Modified")
+    settled = True
+    # Servers such as nginx make the ETag from the mtime in seconds. Date is the server's own clock.
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
+        settled = age.total_seconds() >= ServerClock.COARSE_TICK
+    return offset, Version(token(etag, modified, size) if etag or modified else 0, size, settled)
