@@ -16,7 +16,7 @@ from tests.rigs import fuse_mount
 
 Mount = fuse_mount.FaultyMount
 #: Size in pixels and JPEG quality, which give about 100 kB and 5 kB.
-KINDS = {"photos": ((500, 375), 90), "thumbnails": ((64, 128), 88)}
+KINDS = {"photos": ((500, 375), 93), "thumbnails": ((64, 128), 94)}
 
 
 def jpeg(kind, rng):

@@ -19,9 +19,9 @@ HALF = len(DATA) // 2
 
 
 @pytest.fixture
-def mount(tmp_path):
-    (tmp_path / "file").write_bytes(DATA)
-    with FaultyMount(tmp_path) as mount:
+def mount(source):
+    (source / "file").write_bytes(DATA)
+    with FaultyMount(source) as mount:
         yield mount
 
 

@@ -1,9 +1,13 @@
 """The system calls that differ between platforms, and the real ones that `install` replaces."""
 
+import contextlib
+import ctypes
 import errno
 import os
+import struct
 import sys
 from builtins import open as real_open
+from collections.abc import Callable
 from os import lstat, scandir, stat
 from stat import S_ISDIR
 
@@ -16,6 +20,8 @@ __all__ = [
     "make_private",
     "pread",
     "pwrite",
+    "quick_pread",
+    "quick_pwrite",
     "real_open",
     "scandir",
     "stat",
@@ -24,7 +30,6 @@ __all__ = [
 ]
 
 if sys.platform == "win32":
-    import ctypes
     import msvcrt
     from ctypes import wintypes
 
@@ -73,21 +78,6 @@ else:
     BINARY = 0
     USER = str(os.geteuid())
 
-    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
-        """Lock a range for this process. The lock ends with the process, and is not inherited."""
-        try:
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, size, offset)
-        except OSError as error:
-            # Any other errno means a disk without locks. They only save work, so go on without.
-            return error.errno not in (errno.EAGAIN, errno.EACCES)
-        return True
-
-    def unlock(fd: int, offset: int, size: int = 1) -> None:
-        try:  # noqa: SIM105 (contextlib.suppress would double the cost)
-            fcntl.lockf(fd, fcntl.LOCK_UN, size, offset)
-        except OSError:
-            pass
-
     def descriptor_limit() -> int:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return limit if limit > 0 else 1 << 20
@@ -99,6 +89,45 @@ def pwrite(fd: int, data: bytes, offset: int) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+# Letting go of the GIL for a microsecond's call costs two context switches while other threads want it, and a
+# fetch makes a dozen such calls to the cache and its locks. On 64-bit Linux they keep it.
+quick_pread, quick_pwrite = pread, pwrite
+_HELD = (errno.EAGAIN, errno.EACCES)  # any other errno means a disk without locks, which only save work
+
+if sys.platform == "linux" and sys.maxsize > 2**32:
+    _libc = ctypes.PyDLL(None, use_errno=True)
+    _long, _range = ctypes.c_long, struct.Struct("hhqqi4x").pack
+
+    def quick_pread(fd: int, size: int, offset: int, /) -> bytes:
+        buffer = (ctypes.c_char * size)()
+        return buffer.raw if _libc.pread(fd, buffer, size, _long(offset)) == size else pread(fd, size, offset)
+
+    def quick_pwrite(fd: int, data: bytes, offset: int) -> None:
+        if _libc.pwrite(fd, data, len(data), _long(offset)) != len(data):
+            pwrite(fd, data, offset)
+
+    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
+        """Lock a range for this process. The lock ends with the process, and is not inherited."""
+        failed = _libc.fcntl(fd, fcntl.F_SETLK, _range(fcntl.F_WRLCK, 0, offset, size, 0))
+        return not failed or ctypes.get_errno() not in _HELD
+
+    def unlock(fd: int, offset: int, size: int = 1) -> None:
+        _libc.fcntl(fd, fcntl.F_SETLK, _range(fcntl.F_UNLCK, 0, offset, size, 0))
+
+elif sys.platform != "win32":
+
+    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, size, offset)
+        except OSError as error:
+            return error.errno not in _HELD
+        return True
+
+    def unlock(fd: int, offset: int, size: int = 1) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.lockf(fd, fcntl.LOCK_UN, size, offset)
+
+
 class Descriptor:
     """A file that stays open while any thread refers to it, so that its number is never reused under one."""
 
@@ -108,7 +137,7 @@ class Descriptor:
         self.fd = -1
         self.fd = os.open(path, os.O_RDWR | BINARY | flags, 0o600)
 
-    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.fd >= 0:
             close(self.fd)
 

@@ -77,9 +77,8 @@ class Cache:
         store = self._store
         if store is None or monotonic() < self._next_write or len(name) > _LONGEST_NAME:
             return False
-        draft = Entry(0, version, 0, 0, 0, 0, 0, kind, self._job.tag, 0, checked, time.time())
         try:
-            while missing := store.add(name, data, draft):
+            while missing := store.add(name, data, (version, kind, self._job.tag, checked, checked)):
                 # Until a job misses a file twice, what it has not touched may simply lie ahead in its first epoch.
                 ghost = store.find(key_of(name))
                 again = ghost is not None and not ghost.pack and ghost.job == self._job.tag

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from .._base.locks import LockFile
-from .._base.system import pread, pwrite
+from .._base.system import pread, pwrite, quick_pread, quick_pwrite
 
 PAGE = 4096
 _SLOT = struct.Struct("<QQQIIIHHIIdd")
@@ -41,6 +41,10 @@ class Entry(NamedTuple):
     used: float
 
 
+#: An entry, or the same values in a plain tuple, which is quicker to make.
+Fields = tuple[int, int, int, int, int, int, int, int, int, int, float, float]
+
+
 class Header:
     """Where the next entry goes, and how much the other packs hold."""
 
@@ -66,7 +70,7 @@ class Index:
         self.header()
 
     def find(self, key: int) -> Entry | None:
-        page = pread(self._fd, PAGE, PAGE + (key & self._mask) * PAGE)
+        page = quick_pread(self._fd, PAGE, PAGE + (key & self._mask) * PAGE)
         at = _position(page, key)
         return None if at < 0 else tuple.__new__(Entry, _SLOT.unpack_from(page, at))
 
@@ -77,7 +81,7 @@ class Index:
 
     def header(self) -> Header | None:
         """None if it is missing or damaged."""
-        raw = pread(self._fd, _HEADER.size + 8, 0)
+        raw = quick_pread(self._fd, _HEADER.size + 8, 0)
         if raw[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(raw[: _HEADER.size])):
             self._mask = max(self.buckets_on_disk(), 1) - 1
             return None
@@ -126,18 +130,18 @@ class Index:
 
     def write_header(self, header: Header) -> None:
         raw = _HEADER.pack(header.buckets, header.pack, header.end, header.rest)
-        pwrite(self._fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
+        quick_pwrite(self._fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
         self._mask = header.buckets - 1
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self._fd, size)
 
-    def write(self, entry: Entry, packs: Callable[[], set[int]], dry: bool = False) -> bool:
+    def write(self, entry: Fields, packs: Callable[[], set[int]], dry: bool = False) -> bool:
         """Put an entry in its key's slot or a free one. False if its bucket is full."""
-        bucket = entry.key & self._mask
+        bucket = entry[0] & self._mask
         start = PAGE + bucket * PAGE
-        page = pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
-        at = _position(page, entry.key)
+        page = quick_pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
+        at = _position(page, entry[0])
         if at < 0:
             at = _position(page, 0)
         if at < 0:
@@ -149,19 +153,19 @@ class Index:
                 return False
             # Entries stay where they are, since readers take no lock.
             page = b"".join(page[i * SLOT : (i + 1) * SLOT] if i in kept else _FREE for i in range(PAGE // SLOT))
-            pwrite(self._fd, page, start)
+            quick_pwrite(self._fd, page, start)
             at = _position(page, 0)
         if not dry:
-            pwrite(self._fd, _SLOT.pack(*entry), start + at)
+            quick_pwrite(self._fd, _SLOT.pack(*entry), start + at)
         return True
 
     def replace(self, old: Entry, new: Entry | None) -> None:
         """Change or remove an entry, unless it has been replaced since it was found."""
         start = PAGE + (old.key & self._mask) * PAGE
-        page = pread(self._fd, PAGE, start)
+        page = quick_pread(self._fd, PAGE, start)
         at = _position(page, old.key)
         if at >= 0 and _SLOT.unpack_from(page, at)[:5] == old[:5]:
-            pwrite(self._fd, _SLOT.pack(*new) if new else _FREE, start + at)
+            quick_pwrite(self._fd, _SLOT.pack(*new) if new else _FREE, start + at)
 
     def double(self, header: Header) -> None:
         """Append a copy of the table. Each entry is then in its new bucket, and its other copy is dropped lazily."""

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from .index import Entry
-from .store import Store, key_of
+from .store import Store, key_of, seal
 
 #: A pack in which more than this share is in use is not worth rewriting.
 _MOSTLY_IN_USE = 0.75
@@ -72,5 +72,6 @@ def rewrite(store: Store, packs: Iterable[int], keep: Callable[[Entry], bool]) -
                 data = store.load(key_of(name), entry)
                 now = store.find(entry.key)
                 if data is not None and now is not None and now[:5] == entry[:5]:
-                    store.add(name, data, now, force=True)
+                    checked = now.checked if now.seal == seal(now.checksum, now.checked) else 0
+                    store.add(name, data, (now.version, now.kind, now.job, checked, now.used), force=True)
         store.remove_packs([pack])

@@ -8,14 +8,17 @@ import time
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest, xxh32_intdigest
 
 from .._base.options import CacheSettings
-from .._base.system import make_private, pread, pwrite
-from .index import PAGE, Entry, Header, Index
+from .._base.system import make_private, pread, pwrite, quick_pwrite
+from .index import PAGE, Entry, Fields, Header, Index
 from .packs import Packs
 
 #: What an entry holds: a whole file, the size of a large one, or a block of a large one.
 WHOLE, HEAD, BLOCK = range(3)
 _LARGEST_ENTRY = 32 << 20
+_WRITTEN_UNDER_LOCK = 256 << 10
 _LOW = (1 << 64) - 1
+#: A new entry's version, kind, job, and when it was checked and used.
+About = tuple[int, int, int, float, float]
 _SEALED = struct.Struct("<Qd")
 
 
@@ -26,6 +29,10 @@ def key_of(name: bytes) -> int:
 
 def seal(checksum: int, checked: float) -> int:
     return xxh32_intdigest(_SEALED.pack(checksum, checked))
+
+
+def _ghost(key: int, job: int) -> Entry:
+    return Entry(key & _LOW, 0, 0, 0, 0, 0, 0, 0, job, 0, 0, time.time())
 
 
 class Store:
@@ -49,10 +56,7 @@ class Store:
         return self.index.file.is_at(self._index_path)
 
     def find(self, key: int) -> Entry | None:
-        entry = self.index.find(key & _LOW)
-        if entry is None and self.index.has_grown():
-            entry = self.index.find(key & _LOW)
-        return entry
+        return self.index.find(key & _LOW) or (self.index.find(key & _LOW) if self.index.has_grown() else None)
 
     def load(self, key: int, entry: Entry) -> bytes | None:
         """The entry's bytes; None if they are damaged. FileNotFoundError if they have been evicted."""
@@ -70,13 +74,14 @@ class Store:
         file = self.packs.get(entry.pack)
         return pread(file.fd, entry.name_size, entry.offset + entry.size)
 
-    def add(self, name: bytes, data: bytes, draft: Entry, force: bool = False) -> int:
-        """Store `data` with the version, kind and stamps of `draft`. Returns 0, or how many bytes of room are missing.
+    def add(self, name: bytes, data: bytes, about: About, force: bool = False) -> int:
+        """Returns 0, or how many bytes of room are missing.
 
         The bytes are written before the entry that points to them, so a kill leaves unused bytes at worst.
         """
         key, size = key_of(name), len(data) + len(name)
-        checksum = xxh3_64_intdigest(data) ^ key >> 64 ^ draft.version ^ draft.kind
+        version, kind, job, checked, used = about
+        checksum = xxh3_64_intdigest(data) ^ key >> 64 ^ version ^ kind
         if not force and (missing := self._missing_on_disk(size)):
             return missing
         with self.index:
@@ -85,7 +90,7 @@ class Store:
             if not force and room < header.buckets * PAGE:
                 if room < 0:
                     return -room
-                if not self.index.write(draft._replace(key=key & _LOW), self.packs.numbers, dry=True):
+                if not self.index.write(_ghost(key, job), self.packs.numbers, dry=True):
                     return header.buckets * PAGE - room
             if not header.pack or (header.end and header.end + size > self._pack_size):
                 self.start_pack(header)
@@ -94,26 +99,28 @@ class Store:
             except FileNotFoundError:
                 self.start_pack(header)
                 file = self.packs.get(header.pack)
-            pack, offset = header.pack, header.end
-            header.end += size
+            place = (header.pack, header.end, len(data), len(name))
+            entry = (key & _LOW, version, checksum, *place, kind, job, seal(checksum, checked), checked, used)
+            offset, header.end = header.end, header.end + size
             self.index.write_header(header)
-        if size < 65536:
-            pwrite(file.fd, data + name, offset)
-        else:
-            pwrite(file.fd, data, offset)
-            pwrite(file.fd, name, offset + len(data))
-        stamps = (draft.job, seal(checksum, draft.checked), draft.checked, draft.used)
-        entry = Entry(key & _LOW, draft.version, checksum, pack, offset, len(data), len(name), draft.kind, *stamps)
+            if size <= _WRITTEN_UNDER_LOCK:
+                quick_pwrite(file.fd, data + name, offset)
+                self._enter(entry, header)
+                return 0
+        pwrite(file.fd, data, offset)
+        pwrite(file.fd, name, offset + len(data))
         with self.index:
-            header = self.header()
-            while not self.index.write(entry, self.packs.numbers):
-                self.index.double(header)
+            self._enter(entry, self.header())
         return 0
+
+    def _enter(self, entry: Fields, header: Header) -> None:
+        while not self.index.write(entry, self.packs.numbers):
+            self.index.double(header)
 
     def add_ghost(self, key: int, job: int) -> None:
         with self.index:
             self.header()
-            self.index.write(Entry(key & _LOW, 0, 0, 0, 0, 0, 0, 0, job, 0, 0, time.time()), self.packs.numbers)
+            self.index.write(_ghost(key, job), self.packs.numbers)
 
     def replace(self, old: Entry, new: Entry | None) -> None:
         with self.index:

@@ -28,6 +28,7 @@ class Budget:
         self._held: dict[object, int] = {}
         self._total = 0
         self._typical = 1 << 20
+        self.refusals = 0
 
     def has_room(self, calls: int) -> bool:
         """Whether one more call is likely to fit beside these."""
@@ -40,6 +41,8 @@ class Budget:
             self._typical = max(size, self._typical * 3 // 4)
             total = self._total - self._held.get(call, 0) + size
             if call.over or (total > self._limit and total > size and not call.urgent):
+                call.cancel()
+                self.refusals += 1
                 raise Cancelled
             self._total, self._held[call] = total, size
 
@@ -55,7 +58,7 @@ class Ahead:
         self._lock = threading.Lock()
         self._budget = Budget(MOST_BYTES)
         self._hints: OrderedDict[bytes, Target] = OrderedDict()
-        self._calls: dict[bytes, tuple[Call[Any], float]] = {}
+        self._calls: dict[bytes, tuple[Call[Any], float, Target]] = {}
         self._unwanted: list[bytes] = []
         self._tending = False
         self._last_used = 0.0
@@ -90,7 +93,7 @@ class Ahead:
 
     def _remove(self, name: bytes) -> Call[Any] | None:
         self._hints.pop(name, None)
-        call, started = self._calls.pop(name, (None, 0.0))
+        call, started, _ = self._calls.pop(name, (None, 0.0, None))
         if call is None:
             return None
         self._budget.release(call)
@@ -101,12 +104,19 @@ class Ahead:
 
     def _start_more(self) -> None:
         now = self._last_used = monotonic()
+        if self._budget.refusals:  # files that were larger than expected get back in line
+            self._budget.refusals = 0
+            for name, (refused, _, target) in reversed(list(self._calls.items())):
+                if isinstance(refused.error, Cancelled):
+                    self._remove(name)
+                    self._hints[name] = target
+                    self._hints.move_to_end(name, last=False)
         while self._hints and len(self._calls) < MOST_FILES and self._budget.has_room(len(self._calls)):
             name, target = self._hints.popitem(last=False)
             source = target.route.source
             if source and (call := self._make_call(target, source)):
                 call.reserve = self._budget.reserve
-                self._calls[name] = call, now
+                self._calls[name] = call, now, target
                 source.pool.submit(call)
         self.pending = bool(self._calls or self._hints)
         if self.pending and not self._tending:
@@ -120,7 +130,7 @@ class Ahead:
             with self._lock:
                 self._drop_unwanted()
                 stale = monotonic() - SHELF_LIFE
-                for name in [name for name, (_, started) in self._calls.items() if started < stale]:
+                for name in [name for name, (_, started, _) in self._calls.items() if started < stale]:
                     self._remove(name)
                 if self._last_used < stale:
                     self._hints.clear()

@@ -65,7 +65,7 @@ class Health:
         if not state[DOWN_SINCE]:
             return 0
         self._about = call
-        unwatched = monotonic() - state[_WATCHED] > 2 * _PROBE_EVERY
+        unwatched = monotonic() - state[_WATCHED] > 5 * _TICK
         self.watch()
         if unwatched:  # the mount may have come back since, so give a probe the time to say so
             until = monotonic() + min(call.policy.timeout, 1)

@@ -40,8 +40,9 @@ class Load:
         if failed:
             self._failures[level] += 1
             bearable = self._bearable()
-            if bearable and bearable < level and bearable < state[_LIMIT]:
-                state[_LIMIT], state[_GROWTH] = bearable, _CAUTIOUS
+            if 0 < bearable < level:
+                # A little lower still: the server hears of a close late, and so counts more than we do.
+                state[_LIMIT], state[_GROWTH] = min(state[_LIMIT], bearable - bearable // 6), _CAUTIOUS
         elif 2 * level >= state[_LIMIT]:  # a limit that is not in use has not been shown to be bearable
             state[_LIMIT] = min(state[_LIMIT] + state[_GROWTH], MOST_OPEN)
             state[_GROWTH] = min(state[_GROWTH] * 1.02, 1)
@@ -54,7 +55,8 @@ class Load:
         tries, failures = self._tries[:top].tolist(), self._failures[:top].tolist()
         all_tries, all_failures = sum(tries), sum(failures)
         rate = all_failures / max(all_tries, 1)
-        best, best_score = 0, 12.0  # z squared
+        # z squared. Less proof is needed where load has just been found to be the cause.
+        best, best_score = 0, 12.0 if self._state[_GROWTH] == 1 or rate > 0.1 else 5.0
         low_tries = low_failures = 0.0
         for level in range(1, top - 1):
             low_tries += tries[level]
@@ -64,8 +66,11 @@ class Load:
                 continue
             low, high = low_failures / low_tries, high_failures / high_tries
             score = (high - low) ** 2 / (rate * (1 - rate) * (1 / low_tries + 1 / high_tries))
-            if high > 2 * low + 0.2 and score > best_score:
+            if high > 2 * low + 0.04 and score > best_score:
                 best, best_score = level, score
+        # Where failures set in gradually, the best split lies partway up the slope.
+        while best > 1 and failures[best] > tries[best] * (2 * sum(failures[:best]) / (sum(tries[:best]) + 1) + 0.03):
+            best -= 1
         return best
 
     def _decay(self, factor: float) -> None:

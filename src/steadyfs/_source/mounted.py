@@ -9,11 +9,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from .._base.mounts import Mount, MountTable
 from .._base.system import lstat, pread, stat
 from . import attributes, descriptors, faults, folders
 from .attributes import Attributes
-from .backend import WHOLE_LIMIT, Backend, Fetched, Listing, ServerClock, Span, Version, token
+from .backend import WHOLE_LIMIT, Backend, Fetched, Listing, ServerClock, Span, Version
 from .call import Call
 from .pool import start_thread
 
@@ -60,7 +62,7 @@ class Mounted(Backend):
         try:
             opened = time.monotonic()
             found = attributes.of(os.fstat(fd))
-            if call.failure or _may_be_clipped(found):
+            if (call.failure and not self._fresh_names) or _may_be_clipped(found):
                 found = self._current(fd)
             if not modes.S_ISREG(found.mode):
                 raise faults.failure(errno.EISDIR) if modes.S_ISDIR(found.mode) else OSError(errno.EINVAL, "Not a file")
@@ -142,7 +144,7 @@ class Mounted(Backend):
         return found
 
     def _token(self, found: Attributes) -> int:
-        return token(found.inode if self._inodes else 0, found.size, found.mtime_ns, found.ctime_ns)
+        return xxh3_64_intdigest(b"%d %d %d %d" % (found.inode * self._inodes, found.size, *found[-2:])) or 1
 
     def _settle(self, found: Attributes) -> tuple[Version, bool]:
         """The version, and whether it is recent. A change within one tick of the last would not move the times."""

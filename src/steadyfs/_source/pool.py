@@ -11,11 +11,15 @@ from .call import Call
 _IDLE_SECONDS = 5
 #: Threads that only waiting readers may use, so that they never queue behind read-ahead.
 _FOR_URGENT = 64
+_NARROWEST = 16
+_CALLS_A_SECOND = 4000  # about what one Python process can finish
 
 
 class Pool:
     def __init__(self, run: Callable[[Call[Any]], None], width: int) -> None:
-        self.width = width  # threads for background calls
+        self._widest = width
+        self.width = min(width, _NARROWEST)  # threads for background calls
+        self._quickest = 0.0
         self.last_taken = 0.0
         self._run = run
         self._lock = threading.Lock()
@@ -34,6 +38,11 @@ class Pool:
             queue.append(call)
             self._wake()
 
+    def note_duration(self, seconds: float) -> None:
+        """Keep as many calls under way as hide the source's latency. More would only fight over the GIL."""
+        self._quickest = min(seconds, self._quickest * 1.002) or seconds
+        self.width = min(max(int(self._quickest * _CALLS_A_SECOND), _NARROWEST), self._widest)
+
     def promote(self, call: Call[Any]) -> None:
         with self._lock:
             call.urgent = True
@@ -48,7 +57,7 @@ class Pool:
             return
         if self._idle:
             self._idle.pop().release()
-        elif self._threads < self.width + _FOR_URGENT:
+        elif self._threads < self._widest + _FOR_URGENT:
             try:
                 start_thread(self._work)
             except RuntimeError:  # no more threads are to be had; those that exist will get to it

@@ -131,13 +131,16 @@ class Source:
     # On the pool's threads
 
     def check(self, call: Call[Any]) -> int:
-        backend = self.backend
+        backend, began = self.backend, monotonic()
         token = self._in_slot(call, backend.check) if backend.check_opens else backend.check(call)
+        self.pool.note_duration(monotonic() - began)
         self.health.answer()
         return token
 
     def fetch(self, call: Call[Any], span: Span | None = None) -> Fetched:
+        began = monotonic()
         fetched = self._in_slot(call, self.backend.fetch, span)
+        self.pool.note_duration(monotonic() - began)
         self.health.answer()
         if fetched.data is not None:
             data = fetched.data
@@ -177,7 +180,7 @@ class Source:
             if not call.over:
                 self.counters[RETRIES] += 1
                 if call.failures > 1:
-                    pause = min(_LONGEST_PAUSE, call.policy.timeout / 4, 0.002 * 2 ** min(call.failures, 10))
+                    pause = min(_LONGEST_PAUSE, call.policy.timeout / 4, 0.001 * 1.6 ** min(call.failures, 20))
                     time.sleep(pause * self._jitter.uniform(0.5, 1))
 
     def _verdict(self, call: Call[Any], error: Exception) -> Exception | None:

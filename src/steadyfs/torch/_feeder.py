@@ -17,6 +17,7 @@ from ._orders import Notice, Order, members
 from ._paths import PathFinder
 
 _UNPROVEN = 32  # samples to read ahead on a rule that has not yet been right
+_CHECK_EVERY = 8  # samples between looks at whether a rule also predicts files that are never read
 _NO_RULE = (
     "the loader cannot tell which files {}'s samples will read, so it waits for each in turn. "
     "Tell it: steadyfs.torch.DataLoader(dataset, paths=lambda index: ...)."
@@ -163,12 +164,20 @@ class _Plan:
         finally:
             reader.seen = None
             self._done += len(indices)
-        each, odd = divmod(len(seen), len(indices) or 1)
-        files = [seen] if len(indices) == 1 else [[] if odd else seen[i * each :][:each] for i in range(len(indices))]
-        if remote := [target.name for target in seen if target.route.source]:
-            if not self._unread.issuperset(remote):
-                self._note_surprise(reader.waited - waited)
-            self._unread.difference_update(remote)
+        if len(seen) == 1 == len(indices):  # nearly every sample, so it is kept short
+            files, (target,) = [seen], seen
+            if not target.route.source and not self.finder.has_rules:
+                return result, files
+            if target.name in self._unread and self._done % _CHECK_EVERY and self.finder.is_proven:
+                self._unread.remove(target.name)
+                return result, files
+        else:
+            each, odd = divmod(len(seen), len(indices) or 1)
+            files = [[] if odd else seen[at * each : (at + 1) * each] for at in range(len(indices))]
+        remote = [target.name for target in seen if target.route.source]
+        if not self._unread.issuperset(remote):
+            self._note_surprise(reader.waited - waited)
+        self._unread.difference_update(remote)
         if (remote or self.finder.has_rules) and not self._given:
             changed = [self.finder.observe(index, _spellings(read)) for index, read in zip(indices, files, strict=True)]
             if any(changed):

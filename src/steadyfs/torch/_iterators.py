@@ -6,9 +6,11 @@ from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
 
+from PIL import Image
 from torch.utils import data
 from torch.utils.data import dataloader
 
+from .. import _image  # noqa: F401 (imported once, and not by every worker of every epoch)
 from .._base.job import log
 from .._read import process
 from . import _explain
@@ -18,6 +20,7 @@ from ._orders import Orders
 
 def iterate(loader: Any, paths: Any = None, skip_corrupt: int = 0) -> Any:
     process.current()  # a wrong setting is reported here and once, and the workers get the right ones
+    Image.preinit()  # likewise for Pillow's common formats
     view = _View(loader, paths, skip_corrupt)
     if not loader.num_workers:
         return _InProcess(view)

@@ -72,7 +72,7 @@ class PathFinder:
         dataset: Any = self.dataset
         layers: list[Any] = []
         keys = []
-        with contextlib.suppress(LookupError, TypeError):
+        try:
             while dataset is not None and len(layers) < 16:
                 index = index if type(index) is int else _plain(index)
                 layers.append(dataset)
@@ -86,6 +86,8 @@ class PathFinder:
                     dataset = dataset.datasets[part]
                 else:
                     dataset = self._wrapped(dataset)
+        except (LookupError, TypeError):  # for the data set to report
+            pass
         return layers, tuple(keys)
 
     def _wrapped(self, dataset: Any) -> Any:

@@ -1,0 +1,84 @@
+import contextlib
+import os
+
+import pytest
+
+import steadyfs
+
+from .rigs import fuse_mount
+from .support import ROOT, new_job
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped for a missing rig")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _unskipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _unskipped((yield), collector.config)
+
+
+def _unskipped(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped, which --no-skips forbids: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test is a new job, with a cache of its own and none of the user's settings."""
+    for name in [name for name in os.environ if name.startswith("STEADYFS_")]:
+        monkeypatch.delenv(name)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "site-config"))
+    monkeypatch.setenv("STEADYFS_RUNTIME_DIR", str(tmp_path / "run"))
+    monkeypatch.setenv("STEADYFS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("STEADYFS_CACHE_MIN_FREE", "0")
+    new_job()
+    yield
+    steadyfs.uninstall()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The folder behind `mount`."""
+    (tmp_path / "source").mkdir()
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def make_mount():
+    if reason := fuse_mount.unavailable():
+        pytest.skip(reason)
+    with contextlib.ExitStack() as mounts:
+        yield lambda folder, **knobs: mounts.enter_context(fuse_mount.FaultyMount(folder, **knobs))
+
+
+@pytest.fixture
+def mount(make_mount, source):
+    return make_mount(source)
+
+
+@pytest.fixture
+def cached(source, monkeypatch):
+    """A local folder that goes through the cache, for tests that need no mount and so also run on Windows."""
+    monkeypatch.setenv("STEADYFS_USE_CACHE", "true")
+    return source
+
+
+@pytest.fixture
+def warned(caplog):
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "steadyfs" and r.levelname == "WARNING"]

@@ -1,0 +1,142 @@
+"""A hit is as fresh as open(), and a read never mixes versions."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import steadyfs
+from steadyfs._read import advice, ahead
+
+from .support import KB, make_files, until, write
+
+
+def rewrite_keeping_size_and_mtime(path, data):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace(path, data):
+    draft = write(path.with_name("draft"), data)
+    os.utime(draft, ns=(path.stat().st_atime_ns, path.stat().st_mtime_ns))
+    draft.replace(path)
+
+
+@pytest.mark.parametrize("change", [rewrite_keeping_size_and_mtime, replace])
+def test_a_change_is_seen_at_once(mount, source, change):
+    write(source / "a", b"v000")
+    for number in range(1, 30):
+        change(source / "a", b"v%03d" % number)
+        assert [steadyfs.read_bytes(mount.path / "a") for _ in range(2)] == [b"v%03d" % number] * 2
+    assert steadyfs.stats()["hits"] == 29
+    (source / "a").unlink()
+    with pytest.raises(FileNotFoundError):
+        steadyfs.read_bytes(mount.path / "a")
+
+
+def test_a_change_is_seen_where_the_kernel_caches_names_and_attributes(mount, source):
+    mount.set(cache_names_s=60)
+    for data in (b"one", b"two", b"a longer one", b"x"):
+        write(source / "a", data)
+        assert [steadyfs.read_bytes(mount.path / "a") for _ in range(3)] == [data] * 3
+    assert steadyfs.stats()["hits"] == 8
+
+
+def test_timestamps_in_whole_seconds_do_not_vouch_for_a_new_file(mount, source):
+    mount.set(whole_seconds=1)
+    for number in range(20):
+        write(source / "a", b"v%03d" % number)
+        assert steadyfs.read_bytes(mount.path / "a") == b"v%03d" % number
+    until(lambda: steadyfs.read_bytes(mount.path / "a") and steadyfs.stats()["hits"])
+
+
+@pytest.mark.parametrize("cache_names_s", [0, 60])
+def test_a_hit_takes_no_more_round_trips_than_open_and_moves_no_data(mount, source, cache_names_s):
+    mount.set(cache_names_s=cache_names_s)
+    paths = [mount.path / name for name in make_files(source, 20)]
+    for path in paths:
+        steadyfs.read_bytes(path)
+    mount.reset_counters()
+    for path in paths:
+        path.open("rb").close()
+    opening = mount.counters()["trips"]
+    mount.reset_counters()
+    for path in paths:
+        steadyfs.read_bytes(path)
+    assert 20 <= mount.counters()["trips"] <= opening
+    assert mount.counters()["bytes_read"] == 0
+
+
+@pytest.mark.parametrize(("old", "new"), [(600 * KB, 600 * KB), (20 * KB, 50 * KB), (50 * KB, 20 * KB)])
+def test_a_rewrite_in_mid_read_gives_one_version(mount, source, old, new):
+    write(source / "a", b"o" * old)
+    mount.set(latency_us=150_000)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(steadyfs.read_bytes, mount.path / "a")
+        until(lambda: mount.counters()["reads"] > (old > 500 * KB) * 2)
+        write(source / "a", b"n" * new)
+        mount.set(latency_us=0)
+        assert read.result() in (b"o" * old, b"n" * new)
+    assert steadyfs.read_bytes(mount.path / "a") == b"n" * new
+
+
+def test_reads_beside_a_busy_writer_are_whole(mount, source):
+    write(source / "a", bytes(300 * KB))
+    stop = threading.Event()
+
+    def keep_replacing():
+        number = 0
+        while not stop.wait(0.03):
+            number += 1
+            replace(source / "a", bytes([number % 256]) * (300 * KB + number % 256))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_replacing)
+        try:
+            seen = set()
+            while len(seen) < 20:
+                data = steadyfs.read_bytes(mount.path / "a")
+                assert data == data[:1] * (300 * KB + data[0])
+                seen.add(data[0])
+        finally:
+            stop.set()
+
+
+def test_a_duration_trusts_a_check_for_that_long(cached):
+    steadyfs.configure(revalidate="1s")
+    began = time.monotonic()
+    assert steadyfs.read_bytes(write(cached / "a", b"old")) == b"old"
+    write(cached / "a", b"newer")
+    until(lambda: steadyfs.read_bytes(cached / "a") == b"newer")
+    assert 0.99 <= time.monotonic() - began
+
+
+def test_bytes_read_ahead_are_used_once_and_not_after_their_shelf_life(mount, source, monkeypatch):
+    write(source / "a", b"old")
+    steadyfs.prefetch(mount.path / "a")
+    until(lambda: steadyfs.stats()["bytes_from_source"])
+    assert steadyfs.read_bytes(mount.path / "a") == b"old"
+    assert steadyfs.stats()["read_ahead"] == 1
+    write(source / "a", b"new")
+    assert steadyfs.read_bytes(mount.path / "a") == b"new"
+    monkeypatch.setattr(ahead, "SHELF_LIFE", 0.2)
+    write(source / "b", b"old")
+    steadyfs.prefetch([mount.path / "b", mount.path / "missing", ""])
+    until(lambda: not steadyfs._read.process.current().reader.ahead.pending)
+    write(source / "b", b"new")
+    assert steadyfs.read_bytes(mount.path / "b") == b"new"
+
+
+def test_a_job_that_mostly_waits_for_checks_is_told_both_fixes_once(mount, source, warned, monkeypatch):
+    monkeypatch.setattr(advice, "_JUDGE_AFTER", 0.1)
+    files = make_files(source, 10, prefix="set/a/") | make_files(source, 10, prefix="set/ab/")
+    mount.set(latency_us=10_000)
+    for name in list(files)[::5] * 12:
+        steadyfs.read_bytes(mount.path / name)
+    (message,) = warned()
+    assert "steadyfs.torch.DataLoader" in message
+    assert f'[mounts."{mount.path}/set"]\n    revalidate = "never"' in message

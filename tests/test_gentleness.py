@@ -1,0 +1,161 @@
+"""Gentle on the server, across processes."""
+
+import hashlib
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import steadyfs
+from steadyfs._read import process
+from steadyfs._source import load
+
+from .support import KB, encoded, finish, make_files, picture, python, start, until, write
+
+READ_ALL = """
+    import hashlib
+    from concurrent.futures import ThreadPoolExecutor
+    folder, threads = sys.argv[1], int(sys.argv[2])
+    sys.stdin.readline()
+    with ThreadPoolExecutor(threads) as pool:
+        read = pool.map(steadyfs.read_bytes, [f"{folder}/{name}" for name in sys.argv[3:]])
+        print(hashlib.sha256(b"".join(read)).hexdigest())
+"""
+
+
+def race(mount, shares, threads):
+    children = [start(READ_ALL, mount.path, threads, *names, stdin=-1) for names in shares]
+    for child in children:
+        child.stdin.write("\n")
+        child.stdin.flush()
+    return [finish(child).strip() for child in children]
+
+
+def test_eight_processes_transfer_each_file_once(mount, source):
+    files = make_files(source, 200, 100 * KB)
+    mount.set(latency_us=2000)
+    assert race(mount, [files] * 8, threads=2) == [hashlib.sha256(b"".join(files.values())).hexdigest()] * 8
+    assert mount.counters()["bytes_read"] <= 1.05 * 200 * 100 * KB
+
+
+def test_max_open_holds_across_processes(mount, source, monkeypatch):
+    names = list(make_files(source, 240))
+    monkeypatch.setenv("STEADYFS_MAX_OPEN", "4")
+    mount.set(latency_us=5000)
+    race(mount, [names[first::8] for first in range(8)], threads=8)
+    assert 4 <= mount.counters()["peak_handles"] <= 4 + 2  # the kernel reports a close a moment late
+
+
+def test_five_hundred_open_images_fit_in_64_descriptors(mount, source):
+    for number in range(500):
+        write(source / f"{number}.png", encoded(picture(number, (8, 8))))
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        steadyfs.configure(cache_max_size="400kB")
+        for folder in sys.argv[1:]:
+            paths = [f"{folder}/{number}.png" for number in range(500)]
+            steadyfs.prefetch(paths)
+            images = [steadyfs.open_image(path) for path in paths]
+            print(len({image.tobytes() for image in images}))
+    """
+    assert python(script, mount.path, mount.path, source).split() == ["500"] * 3
+    until(lambda: mount.counters()["handles"] == 0)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_killed_or_stopped_process_gives_up_its_slot_and_its_claim(mount, source, monkeypatch, blow):
+    files = make_files(source, 2)
+    monkeypatch.setenv("STEADYFS_MAX_OPEN", "1")
+    monkeypatch.setenv("STEADYFS_TIMEOUT", "1s")
+    mount.set(latency_us=200_000)
+    child = start("steadyfs.read_bytes(sys.argv[1])", mount.path / "0000.bin")
+    try:
+        until(lambda: mount.counters()["opens"])
+        child.send_signal(blow)
+        mount.set(latency_us=0)
+        assert {name: steadyfs.read_bytes(mount.path / name) for name in files} == files
+    finally:
+        child.kill()
+        child.communicate()
+
+
+def test_a_stopped_process_that_holds_the_cache_lock_fails_no_read(cached, monkeypatch, warned):
+    monkeypatch.setattr("steadyfs._cache.index._LOCK_PATIENCE", 0.2)
+    files = make_files(cached, 20)
+    script = """
+        steadyfs.read_bytes(sys.argv[1])
+        with steadyfs._read.process.current().cache._store.index:
+            print("locked", flush=True)
+            sys.stdin.readline()
+    """
+    child = start(script, cached / "0000.bin", stdin=-1)
+    assert child.stdout.readline() == "locked\n"
+    assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
+    assert len(warned()) == 1
+    finish(child)
+
+
+def test_queueing_is_not_an_outage(mount, source, warned):
+    files = make_files(source, 40)
+    steadyfs.configure(max_open=1, timeout=0.5, give_up_after=1)
+    mount.set(latency_us=20_000)
+    with ThreadPoolExecutor(40) as pool:
+        assert list(pool.map(steadyfs.read_bytes, [mount.path / name for name in files])) == list(files.values())
+    assert warned() == []
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_waiting_reader_goes_before_read_ahead_and_prewarm(mount, source, monkeypatch, elsewhere):
+    names = list(make_files(source, 300, prefix="many/"))
+    write(source / "urgent", b"now")
+    monkeypatch.setenv("STEADYFS_MAX_OPEN", "2")
+    mount.set(latency_us=10_000)
+    child = start("steadyfs.prewarm(sys.argv[1])" if elsewhere else "", mount.path / "many")
+    try:
+        if not elsewhere:
+            steadyfs.prefetch(mount.path / name for name in names)
+        before = until(lambda: mount.counters()["opens"] > 4 and mount.counters()["opens"])
+        assert steadyfs.read_bytes(mount.path / "urgent") == b"now"
+        assert mount.counters()["opens"] - before < 14
+    finally:
+        child.kill()
+        child.communicate()
+
+
+def test_a_server_that_fails_under_load_gets_less_of_it(mount, source):
+    files = make_files(source, 1500, 5 * KB)
+    mount.set(latency_us=2000, handle_limit=8)
+    steadyfs.prefetch(mount.path / name for name in files)
+    assert {name: steadyfs.read_bytes(mount.path / name) for name in files} == files
+    assert mount.counters()["faults"] < 0.05 * mount.counters()["opens"]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.4])
+def test_random_errors_do_not_lower_the_limit_for_long(share):
+    rng, limits = random.Random(0), []
+    estimate = load.Load(memoryview(bytearray(8 * load.NUMBERS)).cast("d"))
+    estimate.restart()
+    for _ in range(20_000):
+        estimate.record(rng.randint(1, min(estimate.limit, 64)), rng.random() < share)
+        limits.append(estimate.limit)
+    assert sum(limit < 24 for limit in limits) < 0.05 * len(limits)
+
+
+def test_read_ahead_is_bounded_in_memory(mount, source, monkeypatch):
+    monkeypatch.setattr("steadyfs._read.ahead.MOST_BYTES", 3000 * KB)
+    steadyfs.configure(use_cache=False)
+    files = make_files(source, 20, 5 * KB, prefix="a") | make_files(source, 40, 500 * KB, prefix="b")
+    budget = process.current().reader.ahead._budget
+    steadyfs.prefetch(mount.path / name for name in files)
+    read = 0
+    for name, data in files.items():
+        assert steadyfs.read_bytes(mount.path / name) == data
+        read += len(data)
+        time.sleep(0.005)  # a consumer slower than the mount
+        assert steadyfs.stats()["bytes_from_source"] - read <= 3000 * KB
+    assert steadyfs.stats()["read_ahead"] > 30
+    assert steadyfs.stats()["bytes_from_source"] == read
+    assert budget._total == 0

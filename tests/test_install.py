@@ -1,0 +1,288 @@
+"""install() and `steadyfs run`: code that cannot be edited."""
+
+import builtins
+import glob
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from os import walk as walk_imported_early
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import steadyfs
+
+from .support import command, encoded, free_port, picture, posix_only, write
+
+
+@pytest.fixture
+def root(mount, source):
+    for name in ("a.txt", "sub/b.txt", "sub/deep/c.txt"):
+        write(source / name, name.encode())
+    write(source / "a.png", encoded(picture()))
+    (source / "link").symlink_to("sub")
+    (source / "dangling").symlink_to("nowhere")
+    steadyfs.install(mount.path)
+    return mount.path
+
+
+def entry_facts(entry):
+    kinds = [test(follow_symlinks=follow) for test in (entry.is_dir, entry.is_file) for follow in (True, False)]
+    return (
+        entry.name,
+        entry.path,
+        os.fspath(entry),
+        kinds,
+        entry.is_symlink(),
+        entry.stat(follow_symlinks=False).st_size,
+        entry.inode(),
+    )
+
+
+def closing(file):
+    with file:
+        return file.read()
+
+
+QUESTIONS = [
+    lambda root: [closing(open(root / "a.txt", mode)) for mode in ("r", "rb")],  # noqa: SIM115
+    lambda root: closing(io.open(file=os.fsencode(root / "a.txt"), mode="rb", buffering=0)),  # noqa: UP020, SIM115
+    lambda root: [(root / "a.txt").read_text("utf-8"), (root / "link/b.txt").read_bytes()],
+    lambda root: [sorted(os.listdir(root)), sorted(os.listdir(os.fsencode(root))), sorted(root.iterdir())],
+    lambda root: sorted(map(entry_facts, os.scandir(root))),
+    lambda root: sorted((top, sorted(a), sorted(b)) for top, a, b in os.walk(root)),
+    lambda root: sorted(top for top, _, _ in os.walk(root, followlinks=True)),
+    lambda root: [
+        sorted(glob.glob(f"{root}/**/*.txt", recursive=True)),
+        sorted(root.glob("sub/*")),
+        sorted(root.rglob("c*")),
+    ],
+    lambda root: [
+        [test(root / name) for name in ("", "a.txt", "link", "dangling", "none", "a.txt/x")]
+        for test in (os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.path.islink, Path.exists)
+    ],
+    lambda root: [os.stat(root / "link").st_mode, os.lstat(root / "link").st_mode, os.path.getsize(root / "a.txt")],
+    lambda root: [os.access(root / name, mode) for name in ("a.txt", "none") for mode in (os.F_OK, os.R_OK)],
+    lambda root: [Image.open(root / "a.png").tobytes(), Image.open(root / "a.png").filename],
+]
+
+
+@pytest.mark.parametrize("ask", QUESTIONS)
+def test_answers_through_faults_equal_those_of_the_disk(root, mount, source, ask):
+    expected = repr(ask(source))
+    mount.set(error_ppm=200_000)
+    for _ in range(3):
+        assert repr(ask(root)).replace(str(root), str(source)) == expected
+
+
+def test_numpy_gets_a_real_descriptor(root, mount, source):
+    numpy = pytest.importorskip("numpy")
+    array = numpy.arange(50_000)
+    numpy.save(source / "a.npy", array)
+    array.tofile(source / "a.raw")
+    mount.set(error_ppm=200_000)
+    assert (numpy.load(root / "a.npy") == array).all()
+    assert (numpy.load(root / "a.npy", mmap_mode="r") == array).all()
+    with open(root / "a.raw", "rb") as file:
+        file.read(80)
+        assert (numpy.fromfile(file, array.dtype, 10) == array[10:20]).all()
+        assert file.read(8) == array[20].tobytes()
+
+
+def test_copying_out_of_a_root(root, mount, tmp_path):
+    shutil.copytree(root / "sub", tmp_path / "copy")
+    assert (tmp_path / "copy/deep/c.txt").read_text() == "sub/deep/c.txt"
+
+
+def test_relative_paths_and_symlinks_into_a_root(root, mount, monkeypatch):
+    os.symlink(root / "sub", "data")
+    assert Path("data/b.txt").read_text() == "sub/b.txt"
+    assert os.path.islink("data")
+    mount.set(error_ppm=300_000)
+    assert all(sorted(os.listdir("data")) == ["b.txt", "deep"] for _ in range(20))
+    mount.set(error_ppm=0)
+    monkeypatch.chdir(root / "sub")
+    assert Path("../a.txt").read_text() == "a.txt"
+    assert sorted(os.listdir()) == ["b.txt", "deep"]
+    assert steadyfs.stats()["misses"] == 2
+
+
+def test_an_image_handed_over_as_a_file_is_read_again_if_it_does_not_decode(root, mount):
+    mount.set(zero_opens=1)
+    with open(root / "a.png", "rb") as file:
+        assert Image.open(file).convert("RGB").tobytes() == picture().tobytes()
+
+
+@pytest.mark.parametrize("knobs", [{"hang": 1}, {"error_ppm": 1_000_000}])
+def test_an_outage_is_an_error_and_never_false_or_fewer_files(root, mount, knobs):
+    steadyfs.configure(timeout=0.2, give_up_after=0.4)
+    walking = os.walk(root)
+    next(walking)
+    mount.set(**knobs)
+    file = root / "a.txt"
+    for ask in (
+        lambda: list(walking),
+        lambda: glob.glob(f"{root}/*/*"),
+        lambda: glob.glob(str(file)),
+        lambda: list(root.rglob("*")),
+        *(
+            lambda test=test: test(file)
+            for test in (os.path.exists, os.path.isdir, Path.exists, Path.is_file, Path.stat)
+        ),
+        lambda: os.access(file, os.F_OK),
+        lambda: os.listdir(root),
+    ):
+        with pytest.raises(steadyfs.SourceUnavailableError):
+            ask()
+    with pytest.raises(RuntimeError, match="has been down"):
+        list(walk_imported_early(root))
+
+
+def test_writes_and_other_paths_are_untouched(cached, tmp_path):
+    steadyfs.install(cached)
+    outside = write(tmp_path / "source2" / "a", b"")
+    for path, mode in [(cached / "new", "wb"), (cached / "new", "r+b"), (cached / "new", "ab"), (outside, "rb")]:
+        with open(path, mode) as file:
+            assert type(file.raw) is io.FileIO
+    with open(os.open(cached / "new", os.O_RDONLY), "rb") as file:
+        assert type(file.raw) is io.FileIO
+    for mistake, error in [
+        ("", FileNotFoundError),
+        ("s3://bucket/key", OSError),
+        (None, TypeError),
+        ("a\0", ValueError),
+    ]:
+        with pytest.raises(error):
+            open(mistake)  # noqa: SIM115
+    (cached / "new").write_text("written")
+    assert (cached / "new").read_text() == "written"
+    assert steadyfs.stats()["misses"] == 1
+
+
+def test_uninstall_restores_everything(source):
+    def snapshot():
+        owners = (builtins, io, os, os.path, glob, Path, Image)
+        return [dict(vars(owner)) for owner in owners], set(os.supports_fd), list(sys.meta_path)
+
+    steadyfs.install(source), steadyfs.uninstall()  # imports what it needs
+    before = snapshot()
+    steadyfs.install(source)
+    steadyfs.install(source / "another")
+    assert snapshot() != before
+    assert pickle.loads(pickle.dumps(open)) is open and type("Holder", (), {"opener": open})().opener is open
+    steadyfs.uninstall()
+    assert snapshot() == before
+
+
+def test_roots_come_from_the_config_and_having_none_is_an_error(cached):
+    for roots in ([], ["s3://bucket"]):
+        with pytest.raises(steadyfs.ConfigError, match="root"):
+            steadyfs.install(*roots)
+    assert "no roots" in command("run", "--", "true", expect=2).stderr
+    steadyfs.configure(mounts={cached: {}})
+    steadyfs.install()
+    steadyfs.configure(timeout=5)
+    assert write(cached / "a", b"data").read_bytes() == b"data"
+    assert steadyfs.stats()["misses"] == 1
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_it_reaches_workers(cached, method):
+    steadyfs.install(cached)
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        assert pool.apply(Path.read_bytes, [write(cached / "a", b"data")]) == b"data"
+    assert steadyfs.stats()["misses"] == 1
+
+
+def run(root, *argv, **options):
+    return command("run", "--root", root, "--", sys.executable, *argv, **options)
+
+
+def test_run_keeps_the_users_sitecustomize_and_the_exit_status(cached, tmp_path, monkeypatch):
+    write(tmp_path / "site" / "sitecustomize.py", b"MINE = 'still here'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    inner = f"print(open({str(write(cached / 'a', b'data'))!r}, 'rb').raw)"
+    script = f"import subprocess, sys, sitecustomize; print(sitecustomize.MINE, flush=True); subprocess.run([sys.executable, '-c', {inner!r}]); exit(7)"
+    out = run(cached, "-c", script, expect=7).stdout
+    assert "still here" in out and "<steadyfs file" in out
+    assert "cannot run" in command("run", "--root", cached, "--", "no-such-program", expect=127).stderr
+
+
+@posix_only
+def test_run_passes_on_signals(cached):
+    script = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: exit(9)); print(flush=True); time.sleep(60)"
+    argv = [sys.executable, "-m", "steadyfs", "run", "--root", cached, sys.executable, "-c", script]
+    for sent, status in [(signal.SIGUSR1, 9), (signal.SIGTERM, -signal.SIGTERM)]:
+        with subprocess.Popen(argv, stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            child.send_signal(sent)
+            assert child.wait(20) == status
+
+
+UNMODIFIED = """
+    import hashlib, sys, torch
+    from torchvision import datasets, transforms
+
+    root, kind = sys.argv[1:]
+    augment = transforms.Compose([transforms.RandomCrop(24), transforms.PILToTensor()])
+    if kind == "folder":
+        dataset = datasets.ImageFolder(f"{root}/folder", augment)
+    elif kind == "coco":
+        dataset = datasets.CocoDetection(f"{root}/coco", f"{root}/coco.json", augment, lambda notes: notes[0]["id"])
+    else:
+        dataset = datasets.VOCSegmentation(root, transform=augment, target_transform=augment)
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(dataset, 4, shuffle=True, num_workers=2)
+    batches = [part.numpy().tobytes() for _ in range(2) for batch in loader for part in batch]
+    print("batches", len(dataset), hashlib.sha256(b"".join(batches)).hexdigest())
+    if "steadyfs" in sys.modules:
+        print("ahead", sys.modules["steadyfs"].stats()["read_ahead"])
+"""
+
+
+@pytest.mark.parametrize("kind", ["folder", "coco", "voc"])
+def test_an_unmodified_torchvision_script(mount, source, tmp_path, kind):
+    pytest.importorskip("torchvision"), pytest.importorskip("pycocotools")
+    ids, voc = range(7, 700, 7), source / "VOCdevkit" / "VOC2012"
+    for number in ids:
+        photo = encoded(picture(number), "JPEG")
+        for path in (
+            f"folder/c{number % 10}/{number}.jpg",
+            f"coco/photo-{number**2:x}.jpg",
+            voc / f"JPEGImages/{number}.jpg",
+        ):
+            write(source / path, photo)
+        write(voc / f"SegmentationClass/{number}.png", encoded(picture(-number, mode="P")))
+    write(voc / "ImageSets/Segmentation/train.txt", "\n".join(map(str, ids)).encode())
+    images = [{"id": number, "file_name": f"photo-{number**2:x}.jpg"} for number in ids]
+    notes = [{"id": number + 1, "image_id": number} for number in ids]
+    write(source / "coco.json", json.dumps({"images": images, "annotations": notes}).encode())
+    script = write(tmp_path / "train.py", textwrap.dedent(UNMODIFIED).encode())
+    expected = subprocess.check_output([sys.executable, script, source, kind], text=True).splitlines()[-1]
+    mount.set(error_ppm=50_000)
+    *_, batches, ahead = run(mount.path, script, mount.path, kind).stdout.splitlines()
+    assert batches == expected and batches.split()[1] == "99"
+    assert int(ahead.split()[1]) > 0.85 * 2 * 99 * (2 if kind == "voc" else 1)
+    assert mount.counters()["faults"] > 10
+
+
+def test_run_reaches_the_ranks_of_torchrun(cached, tmp_path):
+    pytest.importorskip("torch")
+
+    script = write(tmp_path / "train.py", b"import sys; print(open(sys.argv[1], 'rb').raw)")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    assert run(cached, *launcher, script, write(cached / "a", b"")).stdout.count("<steadyfs file") == 2

@@ -1,0 +1,297 @@
+"""S3, HTTP and SFTP on real servers, behind a proxy that cuts, stalls and refuses."""
+
+import errno
+import json
+import logging
+import multiprocessing
+import random
+import time
+import traceback
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+
+import steadyfs
+
+from .rigs.servers import HttpServer, S3Server, SftpServer
+from .support import KB, MB, assert_nothing_left, command, encoded, files_in, picture, until
+
+SERVERS = {"s3": S3Server, "http": HttpServer, "sftp": SftpServer}
+OLD = 100_000  # seconds: long enough ago for a time in whole seconds to vouch for a file
+SECRET = "s3cr3t-Tok3n"
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    servers = {}
+
+    def get(kind):
+        if reason := SERVERS[kind].unavailable():
+            pytest.skip(reason)
+        if kind not in servers:
+            servers[kind] = SERVERS[kind](tmp_path_factory.mktemp(kind)).__enter__()
+        return servers[kind]
+
+    yield get
+    for server in servers.values():
+        server.__exit__(None, None, None)
+
+
+@pytest.fixture(params=SERVERS)
+def server(request, running):
+    server = running(request.param)
+    server.proxy.heal()
+    server.proxy.reset_counters()
+    steadyfs.configure(storage_options=server.storage_options)
+    yield server
+    server.proxy.heal()
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("server", kinds, indirect=True)
+
+
+def put(server, folder, count, size):
+    rng, files = random.Random(size), {}
+    for number in range(count):
+        files[server.url(f"{folder}/{number}.bin")] = data = rng.randbytes(size)
+        server.put(f"{folder}/{number}.bin", data, OLD)
+    return files
+
+
+def read_all(urls):
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(urls, pool.map(steadyfs.read_bytes, urls), strict=True))
+
+
+def test_a_hit_is_checked_and_a_change_is_seen(server):
+    url = server.url("changing")
+    for age, data in [(OLD, b"one"), (OLD - 10, b"two"), (OLD - 20, b""), (OLD - 30, bytes(100 * KB))]:
+        server.put("changing", data, age)
+        assert [steadyfs.read_bytes(url) for _ in range(2)] == [data] * 2
+    assert steadyfs.stats()["hits"] >= 3
+    server.delete("changing")
+    with pytest.raises(FileNotFoundError):
+        steadyfs.read_bytes(url)
+    assert steadyfs.stats()["retries"] == 0
+
+
+def test_changes_within_one_second_are_seen(server):
+    for number in range(8):
+        server.put("quick", b"%d" % number)
+        assert steadyfs.read_bytes(server.url("quick")) == b"%d" % number
+
+
+@pytest.mark.parametrize("fault", ["cut_ppm", "stall_ppm"])
+def test_connections_that_are_cut_or_stall(server, fault):
+    files = put(server, "faults", 24, 60 * KB) | put(server, "faults/larger", 1, 3 * MB)
+    steadyfs.configure(timeout=0.4)
+    steadyfs.read_bytes(next(iter(files)))
+    server.proxy.set(**{fault: 15_000 if isinstance(server, SftpServer) else 60_000, fault.replace("ppm", "next"): 2})
+    assert read_all(files) == files
+    assert read_all(files) == files
+    assert server.proxy.counters()["faults"] >= 2
+
+
+@only("s3", "http")
+@pytest.mark.parametrize("status", [503, 500, 429])
+def test_a_busy_server(server, status):
+    files = put(server, "busy", 15, KB)
+    server.proxy.set(busy_ppm=250_000, busy_status=status)
+    assert read_all(files) == files
+    assert len(steadyfs.filesystem().find(server.url("busy"))) == 15
+    assert steadyfs.stats()["retries"] > 0
+    assert_nothing_left()
+
+
+@only("s3", "http")
+def test_a_download_resumes_where_it_was_cut(server):
+    files = put(server, "resumed", 1, 20 * MB)
+    server.proxy.set(cut_ppm=60_000)
+    assert read_all(files) == files
+    assert server.proxy.counters()["faults"] >= 2
+    assert server.proxy.counters()["bytes_down"] < 50 * MB
+
+
+@only("s3", "http")
+def test_forbidden_fails_at_once(server):
+    server.proxy.set(busy_ppm=1_000_000, busy_status=403)
+    with pytest.raises(PermissionError):
+        steadyfs.read_bytes(server.url("anything"))
+    assert steadyfs.stats()["retries"] == 0
+
+
+@only("sftp")
+def test_a_refused_login_fails_at_once(server):
+    steadyfs.configure(storage_options={"password": SECRET, "look_for_keys": False, "allow_agent": False})
+    with pytest.raises(PermissionError):
+        steadyfs.read_bytes(server.url("anything"))
+    assert steadyfs.stats()["retries"] == 0
+
+
+def test_a_host_that_never_answered_fails_within_the_timeout(server):
+    steadyfs.configure(timeout=2)
+    server.proxy.set(refuse=1)
+    with pytest.raises(steadyfs.SourceUnavailableError, match="never answered") as raised:
+        steadyfs.read_bytes(server.url("anything"))
+    assert raised.value.errno == errno.ECONNREFUSED
+    assert steadyfs.stats()["wait_seconds"] < 2
+
+
+@pytest.mark.parametrize("outage", ["refuse", "hang"])
+def test_an_outage_serves_the_cache_and_other_reads_wait(server, outage):
+    (known, data), (cold, cold_data) = put(server, "outage", 2, KB).items()
+    steadyfs.read_bytes(known)
+    steadyfs.configure(timeout=0.5)
+    server.proxy.set(**{outage: 1})
+    assert steadyfs.read_bytes(known) == data
+    with ThreadPoolExecutor(2) as pool:
+        read, exists = pool.submit(steadyfs.read_bytes, cold), pool.submit(steadyfs.filesystem().exists, cold)
+        time.sleep(0.6)
+        assert not read.done() and not exists.done()
+        server.proxy.heal()
+        assert (read.result(5), exists.result(5)) == (cold_data, True)
+
+
+def test_forked_workers_after_the_parent_has_read(server):
+    files = put(server, "forked", 6, KB)
+    assert steadyfs.read_bytes(next(iter(files)))
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert pool.map(steadyfs.read_bytes, files) == list(files.values())
+    assert read_all(files) == files
+    assert steadyfs.stats()["retries"] == 0
+
+
+def test_every_way_in(server, tmp_path):
+    server.put("ways/a b.png", encoded(picture()), OLD)
+    server.put("ways/sub/notes.txt", b"one\r\ntwo\n", OLD)
+    fs, image, notes = steadyfs.filesystem(), server.url("ways/a b.png"), server.url("ways/sub/notes.txt")
+    assert steadyfs.load_image(image).tobytes() == picture().tobytes()
+    with steadyfs.open(notes, "r") as file:
+        assert list(file) == ["one\n", "two\n"]
+    with steadyfs.local_path(image) as path:
+        assert path.endswith("/a b.png")
+    assert [entry["type"] for entry in fs.ls(server.url("ways"), detail=True)] == ["file", "directory"]
+    assert fs.ls(notes) == fs.glob(server.url("ways/**/*.txt")) == [notes]
+    assert (fs.size(notes), fs.isdir(server.url("ways/sub")), fs.exists(notes + "x")) == (9, True, False)
+    assert fs.cat_file(notes, 1, -1) == b"ne\r\ntwo"
+    fs.get(server.url("ways/sub"), str(tmp_path / "copy"), recursive=True)
+    assert (tmp_path / "copy" / "notes.txt").read_bytes() == b"one\r\ntwo\n"
+    assert steadyfs.prewarm(server.url("ways")).done == 2
+    with pytest.raises(FileNotFoundError):
+        fs.ls(server.url("no/such/folder"))
+
+
+def test_chains(server, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("in/a.txt", "zipped")
+    server.put("a.zip", (tmp_path / "a.zip").read_bytes(), OLD)
+    url = server.url("a.zip")
+    options = {url.partition(":")[0]: server.storage_options}
+    steadyfs.configure(storage_options={})
+    with fsspec.open(f"steady::{url}", **options) as file:
+        assert file.read() == (tmp_path / "a.zip").read_bytes()
+    with fsspec.open(f"zip://in/a.txt::steady::{url}", **options) as file:
+        assert file.read() == b"zipped"
+    assert steadyfs.stats()["hits"] == 1
+
+
+def test_a_large_file_by_range(server):
+    ((url, data),) = put(server, "large", 1, 40 * MB).items()
+    with steadyfs.open(url) as file:
+        file.seek(30 * MB)
+        assert file.read(100) == data[30 * MB :][:100]
+        assert steadyfs.stats()["bytes_from_source"] < 5 * MB
+        server.put("large/0.bin", data[: 35 * MB], OLD - 10)
+        for offset in (10 * MB, 39 * MB):
+            with pytest.raises(OSError, match="changed while"):
+                file.seek(offset)
+                file.read(100)
+    server.proxy.set(cut_next=3)
+    assert steadyfs.read_bytes(url) == data[: 35 * MB]
+
+
+@only("http")
+@pytest.mark.parametrize("size", [KB, 40 * MB])
+def test_a_source_without_versions_or_ranges_is_never_passed_off_as_checked(server, size):
+    for seed in range(2):
+        server.put("unmarked", data := random.Random(seed).randbytes(size), OLD)
+        server.proxy.set(cut_next=1)
+        assert steadyfs.read_bytes(server.url("bare/unmarked")) == data
+    assert steadyfs.stats()["hits"] == 0
+
+
+@only("s3")
+def test_a_listing_of_several_pages_and_literal_keys(server):
+    names = [f"many/{number}" for number in range(1003)] + ["many/a::b[1]?x"]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda name: server.put(name, name.encode()), names))
+    assert steadyfs.filesystem().ls(server.url("many")) == sorted(map(server.url, names))
+    assert steadyfs.read_bytes(server.url(names[-1])) == names[-1].encode()
+
+
+def test_any_other_protocol(tmp_path):
+    memory = fsspec.filesystem("memory")
+    for data in (b"one", b"two", bytes(3 * MB)):
+        memory.pipe("/steady/a", data)
+        assert steadyfs.read_bytes("memory://steady/a") == data
+    assert steadyfs.filesystem().find("memory://steady") == ["memory://steady/a"]
+    with pytest.raises(IsADirectoryError):
+        steadyfs.read_bytes("memory://steady")
+    with pytest.raises(ValueError, match="nosuch"):
+        steadyfs.read_bytes("nosuch://a")
+    for text in ("old", "new"):
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            archive.writestr("a.txt", text)
+        assert steadyfs.read_bytes(f"zip://a.txt::file://{tmp_path}/a.zip") == text.encode()
+
+
+@only("http")
+def test_queries_name_different_files(server):
+    steadyfs.configure(revalidate="never")
+    for query in ("a", "b"):
+        server.put("queried", query.encode(), OLD)
+        assert steadyfs.read_bytes(server.url(f"queried?id={query}")) == query.encode()
+
+
+def test_no_secret_is_shown_or_stored(server, tmp_path, caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG, "steadyfs")
+    server.put("good.png", encoded(picture()), OLD)
+    server.put("bad.png", b"no picture", OLD)
+    secrets, options, spell = [SECRET], dict(server.storage_options), server.url
+    if isinstance(server, HttpServer):
+        secrets.append(server.password)
+
+        def spell(name):
+            return server.url(f"private/{name}?sig={SECRET}").replace("://", f"://{server.user}:{server.password}@")
+
+    elif isinstance(server, S3Server):
+        options["secret"] = SECRET
+    else:
+        options["passphrase"] = SECRET
+    steadyfs.configure(storage_options=options)
+    monkeypatch.setenv("STEADYFS_STORAGE_OPTIONS", json.dumps(options))
+    image = steadyfs.open_image(spell("good.png"))
+    with steadyfs.open(spell("good.png")) as file, steadyfs.local_path(spell("good.png")) as path:
+        shown = [image.filename, repr(image), repr(vars(image)), repr(file), repr(file.raw), file.name, path]
+    shown += [repr(steadyfs._read.process.current().settings), repr(steadyfs.prewarm([spell("good.png"), spell("x")]))]
+    for arguments, expect in [(["doctor", spell("good.png")], 0), (["status"], 0), (["prewarm", spell("x")], 2)]:
+        shown += [
+            repr(command(*arguments, *flag, expect=expect))[-4000:].partition("returncode")[2]
+            for flag in ([], ["--json"])
+        ]
+
+    def fail(name):
+        with pytest.raises(OSError) as raised:
+            steadyfs.load_image(spell(name))
+        shown.extend([repr(raised.value), *traceback.format_exception(raised.value)])
+
+    fail("missing.png"), fail("bad.png")
+    steadyfs.configure(timeout=0.2, give_up_after=0.5)
+    server.proxy.set(refuse=1)
+    fail("cold.png")
+    until(lambda: caplog.text)
+    stored = [path.read_bytes().decode("latin-1") for name in ("cache", "run") for path in files_in(tmp_path / name)]
+    assert [text[:300] for text in [*shown, caplog.text, *stored] for secret in secrets if secret in text] == []

@@ -1,0 +1,81 @@
+"""Workers belong to their parent's job, however they are started."""
+
+import multiprocessing
+import os
+import sys
+
+import pytest
+
+import steadyfs
+from steadyfs._read import process
+
+from .support import make_files, python, write
+
+METHODS = multiprocessing.get_all_start_methods()
+
+
+def in_worker(method, function, *args):
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def timeout_in_force():
+    return process.current().router.locate("x").route.policy.timeout
+
+
+def read_all(paths):
+    return [steadyfs.read_bytes(path) for path in paths]
+
+
+def source_descriptors(folder):
+    return [fd for fd in os.listdir("/proc/self/fd") if os.path.realpath(f"/proc/self/fd/{fd}").startswith(folder)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_worker_reads_after_its_parent_has_and_is_counted(cached, method):
+    files = make_files(cached, 20)
+    paths = [cached / name for name in files]
+    read_all(paths[:5])
+    assert in_worker(method, read_all, paths) == list(files.values())
+    assert (steadyfs.stats()["misses"], steadyfs.stats()["hits"]) == (20, 5)
+    assert read_all(paths) == list(files.values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_configure_reaches_a_worker_also_once_a_forkserver_runs(method):
+    for timeout in (3, 4):
+        steadyfs.configure(timeout=timeout)
+        assert in_worker(method, timeout_in_force) == timeout
+
+
+def test_another_program_is_another_job(cached):
+    python("steadyfs.read_bytes(sys.argv[1])", write(cached / "a", b"data"))
+    assert steadyfs.stats()["misses"] == 0
+
+
+def test_ended_jobs_leave_nothing_in_shared_memory(cached, tmp_path):
+    for _ in range(3):
+        python("steadyfs.read_bytes(sys.argv[1])", write(cached / "a", b"data"))
+    steadyfs.read_bytes(cached / "a")
+    jobs = {path.name.split(".")[1] for path in (tmp_path / "run").rglob("job.*")}
+    assert jobs == {process.current().job.name}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_forking_in_the_middle_of_read_ahead(mount, source):
+    files = make_files(source, 400)
+    paths = [mount.path / name for name in files]
+    mount.set(latency_us=5000)
+    steadyfs.prefetch(paths)
+    for _ in range(3):
+        assert in_worker("fork", source_descriptors, str(mount.path)) == []
+        assert in_worker("fork", read_all, paths[-3:]) == list(files.values())[-3:]
+    assert read_all(paths) == list(files.values())
+
+
+def test_importing_reads_no_config_starts_no_thread_and_loads_no_torch(tmp_path):
+    write(tmp_path / "work" / "steadyfs.toml", b"not toml")
+    script = "import threading; steadyfs.open_image; print(threading.active_count(), 'torch' in sys.modules)"
+    assert python(script).split() == ["1", "False"]
+    assert set(steadyfs.__all__) <= set(dir(steadyfs))
+    assert not hasattr(steadyfs, "no_such_name")
