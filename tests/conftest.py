@@ -9,6 +9,9 @@ from .rigs import fuse_mount
 from .support import ROOT, new_job
 
 
+collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
+
+
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped for a missing rig")
 

@@ -28,7 +28,7 @@ class WithWrites:
         self._mount = mount
 
     def __getattr__(self, name):
-        if name not in ("mkdir", "touch", "pipe", "rm"):
+        if name not in ("mkdir", "makedirs", "touch", "pipe", "rm"):
             return getattr(steadyfs.filesystem(), name)
         return lambda path, *args, **options: getattr(LocalFileSystem(auto_mkdir=True), name)(
             path.replace(str(self._mount.path), str(self._mount.source)), *args, **options
@@ -171,7 +171,12 @@ def test_the_protocol_is_registered_and_pickles(tree, source):
     with zipfile.ZipFile(source / "a.zip", "w") as archive:
         archive.writestr("a.jpg", "zipped")
     urls = [f"steady://{tree}/a.txt", f"steady::{tree}/a.txt", f"steady::file://{tree}/a.txt"]
-    script = "import fsspec, pickle\nfor url in sys.argv[1:]: print(pickle.loads(pickle.dumps(fsspec.open(url))).open().read())"
+    script = """
+        import fsspec, pickle
+        for url in sys.argv[1:]:
+            with pickle.loads(pickle.dumps(fsspec.open(url))) as file:
+                print(file.read())
+    """
     assert python(script, *urls, f"zip://a.jpg::steady://{tree}/a.zip").split() == ["b'A'"] * 3 + ["b'zipped'"]
     assert pickle.loads(pickle.dumps(steadyfs.filesystem())).cat(f"{tree}/a.txt") == b"A"
     with fsspec.open_files(f"steady://{tree}/**/*.txt", "rt") as files:

@@ -120,8 +120,9 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
         path = self._own_path(path)
         try:
             listing = tree.ask_listing(self._locate(path)).result()
-        except NotADirectoryError:
-            return [self.info(path) if detail else self.info(path)["name"]]
+        except (NotADirectoryError, FileNotFoundError):  # SFTP says the latter of a file
+            info = self.info(path)
+            return [info if detail else path]
         if not detail:
             return sorted(tree.join(path, item.name) for items in listing.chunks() for item in items)
         items = sorted(tree.complete(path, listing, self._locate, with_info=True))
@@ -245,6 +246,9 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
         planner: Any = object.__new__(type(self))
         vars(planner).update(vars(self), _kinds={}, get_file=lambda source, to, **_: copies.append((source, to)))
         super(SteadyFileSystem, planner).get(rpath, lpath, recursive, **kwargs)
+        for folder in [to for source, to in copies if planner._kinds.get(source) == "directory"]:
+            os.makedirs(folder, exist_ok=True)
+        copies = [(source, to) for source, to in copies if planner._kinds.get(source) != "directory"]
         callback.set_size(len(copies))
         destinations = iter(callback.wrap([to for _, to in copies]))
         sources = self._own_path([source for source, _ in copies])

@@ -13,7 +13,7 @@ from . import board
 from .board import Board
 from .locks import LockFile
 from .pages import Page, shared_folder
-from .system import stat
+from .system import scandir, stat
 
 log = logging.getLogger("steadyfs")
 
@@ -106,7 +106,8 @@ class Job:
                 return True
         path = os.path.join(self._folder or "", f"job.{job}")
         with contextlib.suppress(OSError):
-            return os.access(path, os.F_OK) and LockFile.at(path).is_locked(board.ROWS)
+            stat(path)  # or opening it would create it
+            return LockFile.at(path).is_locked(board.ROWS)
         return False
 
     def _page(self, name: str, size: int) -> Page:
@@ -114,6 +115,7 @@ class Job:
 
     def _files(self) -> list[str]:
         with contextlib.suppress(OSError):
-            names = os.listdir(self._folder) if self._folder else []
-            return [name for name in names if name.startswith(("job.", "slots."))]
+            if self._folder:
+                with scandir(self._folder) as entries:
+                    return [entry.name for entry in entries if entry.name.startswith(("job.", "slots."))]
         return []

@@ -18,6 +18,8 @@ _LOOK_EVERY = 0.5  # seconds between looks at whether the folder is still there
 _REST = 5.0  # after a failure
 _STAMP_EVERY = 60.0
 _IDLE_AT_LEAST = 600.0
+_GHOST_LIFE = 86400.0
+_EVICTIONS_EARNED = 8
 _EVICTION_PATIENCE = 30.0
 _LONGEST_NAME = 65535
 
@@ -29,7 +31,8 @@ class Cache:
         self._job = job
         self._store: Store | None = None
         self._opening = threading.Lock()
-        self._next_look = self._next_write = self._next_eviction = 0.0
+        self._next_look = self._next_write = self._next_eviction = self._idle_since = 0.0
+        self._evictions_left = 0
 
     @property
     def max_size(self) -> int:
@@ -79,14 +82,11 @@ class Cache:
             return False
         try:
             while missing := store.add(name, data, (version, kind, self._job.tag, checked, checked)):
-                # Until a job misses a file twice, what it has not touched may simply lie ahead in its first epoch.
-                ghost = store.find(key_of(name))
-                again = ghost is not None and not ghost.pack and ghost.job == self._job.tag
-                if not again and not insist:
-                    store.add_ghost(key_of(name), self._job.tag)
+                idle_since = -math.inf if insist else self._right_to_evict(store, key_of(name))
+                if idle_since is None or len(data) > store.max_size:
                     return False
-                idle_since = min(ghost.used, time.time() - _IDLE_AT_LEAST) if ghost and again else -math.inf
-                if len(data) > store.max_size or not self._make_room(store, missing, idle_since):
+                if not self._make_room(store, missing, idle_since):
+                    self._evictions_left = 0
                     return False
         except OSError as error:
             self._failed(error)
@@ -97,6 +97,21 @@ class Cache:
         """The right to fetch a file, so that others wait for it. None if another reader has it."""
         file, number = self._store.index.file if self._store else None, CLAIMS + (key >> 80)
         return Claim(file, number) if file is None or file.try_lock(number) else None
+
+    def _right_to_evict(self, store: Store, key: int) -> float | None:
+        """None, or the time since which a running job must have left a pack idle for it to count as unused.
+
+        Until a job misses a file twice, what it has not touched may simply lie ahead in its first epoch. Ghosts
+        record only a sample of the misses, so each second miss stands for several.
+        """
+        ghost, now = store.find(key), time.time()
+        if ghost is not None and not ghost.pack and ghost.job == self._job.tag:
+            self._evictions_left, self._idle_since = _EVICTIONS_EARNED, min(ghost.used, now - _IDLE_AT_LEAST)
+        if self._evictions_left:
+            self._evictions_left = max(self._evictions_left - 1, 0)
+            return self._idle_since
+        store.add_ghost(key, self._job.tag, outdated=max(self._job.started, now - _GHOST_LIFE))
+        return None
 
     def _make_room(self, store: Store, missing: int, idle_since: float) -> bool:
         began = monotonic()

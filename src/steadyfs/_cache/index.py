@@ -19,6 +19,7 @@ PAGE = 4096
 _SLOT = struct.Struct("<QQQIIIHHIIdd")
 SLOT = _SLOT.size
 _FREE = bytes(SLOT)
+_GHOSTS = PAGE - 8 * SLOT  # where a bucket's entries end and its ghosts begin
 _HEADER = struct.Struct("<QQQQ")
 _CHECKSUM = struct.Struct("<Q")
 _LOCK_PATIENCE = 5.0
@@ -142,22 +143,34 @@ class Index:
         start = PAGE + bucket * PAGE
         page = quick_pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
         at = _position(page, entry[0])
-        if at < 0:
+        if at >= _GHOSTS:
+            quick_pwrite(self._fd, _FREE, start + at)
+        if not 0 <= at < _GHOSTS:
             at = _position(page, 0)
-        if at < 0:
-            # Ghosts, entries of evicted packs and copies left by `double` give way.
+        if not 0 <= at < _GHOSTS:
+            # Entries of evicted packs, and the copies that `double` left, give way. The rest stay where they are.
             present = packs()
-            slots = enumerate(_SLOT.iter_unpack(page))
-            kept = [i for i, fields in slots if fields[3] in present and fields[0] & self._mask == bucket]
-            if len(kept) == PAGE // SLOT:
+            page = b"".join(
+                _SLOT.pack(*fields) if fields[3] in present and fields[0] & self._mask == bucket else _FREE
+                for fields in _SLOT.iter_unpack(page[:_GHOSTS])
+            )
+            if (at := _position(page, 0)) < 0:
                 return False
-            # Entries stay where they are, since readers take no lock.
-            page = b"".join(page[i * SLOT : (i + 1) * SLOT] if i in kept else _FREE for i in range(PAGE // SLOT))
             quick_pwrite(self._fd, page, start)
-            at = _position(page, 0)
         if not dry:
             quick_pwrite(self._fd, _SLOT.pack(*entry), start + at)
         return True
+
+    def write_ghost(self, ghost: Entry, outdated: float) -> None:
+        """The first ghosts stay. If each new one displaced an old one, none would last the epoch that it must."""
+        start = PAGE + (ghost.key & self._mask) * PAGE + _GHOSTS
+        slots = quick_pread(self._fd, PAGE - _GHOSTS, start).ljust(PAGE - _GHOSTS, b"\0")
+        at = _position(slots, ghost.key)
+        if at < 0:
+            times = (fields[-1] for fields in _SLOT.iter_unpack(slots))
+            at = next((n * SLOT for n, when in enumerate(times) if not outdated < when <= ghost.used), -1)
+        if at >= 0:
+            quick_pwrite(self._fd, _SLOT.pack(*ghost), start + at)
 
     def replace(self, old: Entry, new: Entry | None) -> None:
         """Change or remove an entry, unless it has been replaced since it was found."""

@@ -117,10 +117,10 @@ class Store:
         while not self.index.write(entry, self.packs.numbers):
             self.index.double(header)
 
-    def add_ghost(self, key: int, job: int) -> None:
+    def add_ghost(self, key: int, job: int, outdated: float) -> None:
         with self.index:
             self.header()
-            self.index.write(_ghost(key, job), self.packs.numbers)
+            self.index.write_ghost(_ghost(key, job), outdated)
 
     def replace(self, old: Entry, new: Entry | None) -> None:
         with self.index:

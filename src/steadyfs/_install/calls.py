@@ -10,11 +10,10 @@ from typing import Any
 
 from .. import _files, _image
 from .._base.errors import SourceUnavailableError
-from .._base.text import is_url
 from .._read import process, tree
-from .._read.routes import Target, absolute
 from .._read.stream import Stream
 from .._source.backend import Item
+from .roots import Roots
 
 # These catch every OSError, and answer False or leave files out.
 _SWALLOWING_MODULES = ("os", "glob", "genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local", "pathlib._abc")
@@ -26,35 +25,8 @@ class Outage(RuntimeError):
 
 
 class Calls:
-    def __init__(self, roots: list[str]) -> None:
-        table = process.current().table
-        folders = {os.path.normcase(folder) for root in roots for folder in (root, table.resolve(root).path)}
-        self._roots = tuple(os.path.join(folder, "") for folder in folders)
-
-    def target(self, path: Any, follow: bool = True) -> Target | None:
-        """None for a path that is to be left alone."""
-        owner = process.unless_building()
-        try:
-            if type(path) is not str:
-                path = os.fsdecode(path)
-            if owner is None or is_url(path):
-                return None
-            target = owner.router.locate(path, follow=False)
-            if not self._holds(target.path) and not (target.route.links and self._holds(absolute(path))):
-                return None
-            if follow:
-                target = owner.router.locate(path)
-            elif target.route.links and target.route.links[-1][0] == absolute(path):
-                return None  # the local symlink itself is meant
-        except (TypeError, ValueError, FileNotFoundError):  # a descriptor, or a mistake for the original to report
-            return None
-        return target if target.route.source else None
-
-    def stop(self) -> None:
-        self._roots = ()
-
-    def _holds(self, path: str) -> bool:
-        return ((path.lower() if sys.platform == "win32" else path) + os.sep).startswith(self._roots)
+    def __init__(self, roots: Roots) -> None:
+        self.target = roots.target
 
     def open(self, original: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         target = self.target(file) if _files.is_read_only(mode) else None

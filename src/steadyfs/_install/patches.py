@@ -17,6 +17,7 @@ from typing import Any
 from PIL import Image
 
 from .calls import Calls, reraising
+from .roots import Roots
 
 _LOADER_MODULE = "torch.utils.data.dataloader"
 _TESTS = {
@@ -49,7 +50,8 @@ def _look_up(module: str, name: str) -> Any:
 class Patches:
     def __init__(self, roots: list[str]) -> None:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
-        calls = self._calls = Calls(roots)
+        self._roots = Roots(roots)
+        calls = Calls(self._roots)
         self._function(builtins, "open", calls.open)
         self._set(io, "open", builtins.open)
         self._function(Image, "open", calls.open_image)
@@ -74,7 +76,7 @@ class Patches:
     def undo(self) -> None:
         if self._finder in sys.meta_path:
             sys.meta_path.remove(self._finder)
-        self._calls.stop()
+        self._roots.clear()
         for owner, name, original, stand_in in reversed(self._replaced):
             if vars(owner).get(name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
                 setattr(owner, name, original)

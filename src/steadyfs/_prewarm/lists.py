@@ -24,6 +24,10 @@ class ListError(ValueError):
     pass
 
 
+class _Gap(str):
+    """A row that has cells, but none in the wanted column."""
+
+
 class PathList:
     def __init__(self, name: str, root: str | None, column: str | None, note: Callable[[str], None]) -> None:
         self._name = printable(name)
@@ -72,7 +76,9 @@ class PathList:
             self._note(f"{self._name}: taken as a title, and skipped: {printable(' / '.join(first[:titles]))}")
         doubts = _HEAD
         for name in itertools.chain(first[titles:], cells):
-            if doubts and name != name.strip():
+            if isinstance(name, _Gap):
+                self._note(f"{self._name}: skipped a row with nothing in that column: {printable(name[:200])}")
+            elif doubts and name != name.strip():
                 exact = self._count([name])
                 doubts -= not exact
                 yield name if exact else spell(name)
@@ -91,7 +97,7 @@ class PathList:
                 raise ListError("columns are numbered from 1")
             readers = [_Column(separator, int(column) - 1, head) for separator in _SEPARATORS]
             reader = max(readers, key=lambda reader: (self._count(map(_tidy, reader(head))), reader.width > 1))
-            if not any(reader(head)):
+            if all(isinstance(cell, _Gap) for cell in reader(head)):
                 raise ListError(f"{self._name} has no column {column}")
             return reader
         for separator in _SEPARATORS:
@@ -157,6 +163,8 @@ class _Column:
                 yield " ".join(row[self._at :][: len(row) - self.width + 1])
             elif len(row) > self._at and row[self._at].strip():
                 yield row[self._at]
+            elif any(map(str.strip, row)):
+                yield _Gap(self._separator.join(row))
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -28,7 +28,7 @@ from .._source.source import Source
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
-_REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
+REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
 _WINDOWS = sys.platform == "win32"
 _ENCODING = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
 
@@ -101,8 +101,8 @@ class Router:
         self._routes: FIFOCache[str, Route] = FIFOCache(1 << 15)
         self._sources: LRUCache[tuple[str, int], Source] = LRUCache(256)
 
-    def locate(self, path: AnyPath, options: Mapping[str, Any] | None = None, follow: bool = True) -> Target:
-        """`options` are added to a URL's storage options. Without `follow`, a final symlink is not looked for."""
+    def locate(self, path: AnyPath, options: Mapping[str, Any] | None = None) -> Target:
+        """`options` are added to a URL's storage options."""
         shown = full = path if type(path) is str else os.fsdecode(path)
         if _WINDOWS or not shown.startswith("/"):
             if is_url(shown) and is_url(full := unwrap(shown)):
@@ -114,12 +114,12 @@ class Router:
             raise ValueError("embedded null byte")
         folder, _, name = full.rpartition(os.sep)
         try:
-            route = self._routes[folder]
-            if route.expires < monotonic() or (route.links and _has_moved(route)):
-                raise KeyError(folder)
+            route: Route | None = self._routes[folder]
         except KeyError:
+            route = None
+        if route is None or route.expires < monotonic() or (route.links and _has_moved(route)):
             route = self._remember(folder, self._route(folder + os.sep))
-        if name in route.apart or (follow and route.mount and route.source is None and link_target(full)):
+        if name in route.apart or (route.mount and route.source is None and link_target(full)):
             route = self._route(full)
             path = os.path.dirname(route.base) if name else route.base
             return Target(route, path, os.fsencode(route.prefix.removesuffix(os.sep)), shown)
@@ -180,7 +180,7 @@ class Router:
         prefix = f"{mount.kind} {redact(mount.source)} {mount.root}\0{base}"
         source = self._source_of(mount) if mount.remote or cached else None
         apart |= {"", ".", ".."}
-        return Route(base, source, policy, cached, prefix, mount, links, frozenset(apart), monotonic() + _REMEMBER)
+        return Route(base, source, policy, cached, prefix, mount, links, frozenset(apart), monotonic() + REMEMBER)
 
     def _source_of(self, mount: Mount) -> Source:
         if mount.remote:

@@ -1,11 +1,16 @@
 """torch's own iterators, given a view of the loader in which a feeder takes the data set's place."""
 
+import contextlib
 import multiprocessing
+import os
 import pickle
-from collections.abc import Callable, Sized
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any
 
+import psutil
 from PIL import Image
 from torch.utils import data
 from torch.utils.data import dataloader
@@ -13,6 +18,7 @@ from torch.utils.data import dataloader
 from .. import _image  # noqa: F401 (imported once, and not by every worker of every epoch)
 from .._base.job import log
 from .._read import process
+from .._source.pool import start_thread
 from . import _explain
 from ._feeder import Feeder
 from ._orders import Orders
@@ -86,6 +92,31 @@ class _Skipping(dataloader._BaseDataLoaderIter):
         return batch
 
 
+@contextlib.contextmanager
+def _unblocking() -> Iterator[None]:
+    """Turn a hang into BrokenPipeError.
+
+    On POSIX, spawn writes the data set to the worker through a pipe of which the parent still holds both ends. If
+    the worker dies first and the data set is larger than the pipe, that write would wait for good.
+    """
+    starter, started = threading.get_ident(), threading.Event()
+
+    def watch() -> None:
+        while not started.wait(1):
+            frame = sys._current_frames().get(starter)
+            if frame and frame.f_globals.get("__name__") == "multiprocessing.popen_spawn_posix":
+                with contextlib.suppress(KeyError, AttributeError, psutil.Error):
+                    if psutil.Process(frame.f_locals["self"].pid).status() == psutil.STATUS_ZOMBIE:
+                        with open(os.devnull) as nothing:
+                            os.dup2(nothing.fileno(), frame.f_locals["child_r"])
+
+    start_thread(watch)
+    try:
+        yield
+    finally:
+        started.set()
+
+
 class _InProcess(_Skipping, dataloader._SingleProcessDataLoaderIter):
     pass
 
@@ -93,8 +124,10 @@ class _InProcess(_Skipping, dataloader._SingleProcessDataLoaderIter):
 class _InWorkers(_Skipping, dataloader._MultiProcessingDataLoaderIter):
     def __init__(self, view: _View) -> None:
         loader = view.loader
+        self._starting = (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork"
         try:
-            super().__init__(view)
+            with _unblocking() if self._starting else contextlib.nullcontext():
+                super().__init__(view)
         except BrokenPipeError as error:
             raise RuntimeError(f"{error}. {_explain.MAIN_GUARD}") from error
         except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError) as error:
@@ -102,7 +135,6 @@ class _InWorkers(_Skipping, dataloader._MultiProcessingDataLoaderIter):
             if "pickl" in f"{error!r}".lower() or "local object" in str(error):
                 raise pickle.PicklingError(f"{error}. {_explain.unpicklable(parts) or ''}") from error
             raise
-        self._starting = (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork"
 
     def _next_data(self) -> Any:
         try:

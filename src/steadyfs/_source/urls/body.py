@@ -25,8 +25,8 @@ class Body:
         while (chunk := call.parts.get((self._token, self.position))) is not None:
             self._chunks.append(chunk)
             self.position += len(chunk)
-        if self._chunks:  # a server refuses a range that starts at the end of the file
-            self.position -= len(self._chunks.pop())
+        #: Where to ask from: a byte early, because a server refuses a range that starts at the end of the file.
+        self.resume_at = self.position - bool(self._chunks)
 
     def begin(self, version: Version, offset: int, by_range: bool) -> bool:
         """The reply starts at `offset` of this version. False if its body is not needed."""

@@ -26,9 +26,9 @@ class Store(generic.Store):
 
 
 def range_of(body: Body) -> str | None:
-    if not body.position and body.end is None:
+    if not body.resume_at and body.end is None:
         return None
-    return f"bytes={body.position}-{'' if body.end is None else body.end - 1}"
+    return f"bytes={body.resume_at}-{'' if body.end is None else body.end - 1}"
 
 
 def extent(content_range: str | None, length: int | None) -> tuple[int, int]:

@@ -1,0 +1,163 @@
+"""status, doctor, verify and clear."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import steadyfs
+
+from .support import KB, MB, command, disk_use, files_in, finish, make_files, report, start, until, write
+
+
+@pytest.mark.parametrize("name", ["", "prewarm", "status", "doctor", "verify", "clear", "run"])
+def test_help_has_examples(name):
+    assert "\n    steadyfs " in command(*filter(None, [name, "--help"])).stdout
+
+
+def test_a_wrong_setting_is_one_line(monkeypatch):
+    monkeypatch.setenv("STEADYFS_TIMEOUT", "soon")
+    for name in ("status", "doctor", "verify", "clear", "nonsense"):
+        assert len(command(name, expect=2).stderr.splitlines()) == 1
+
+
+def test_with_no_cache_yet_nothing_is_created(cache):
+    assert report("status") == {"cache": {"folder": report("verify")["cache_folder"], "size": 0}, "mounts": []}
+    assert "empty" in command("status").stdout and "Removed 0" in command("clear").stdout
+    assert not cache.exists()
+
+
+def test_status_is_live_across_processes(mount, source, cache):
+    names = list(make_files(source, 11))
+    script = """
+        steadyfs.configure(timeout=0.3)
+        list(map(steadyfs.read_bytes, sys.argv[2:] * 2))
+        print(flush=True)
+        sys.stdin.readline()
+        steadyfs.read_bytes(sys.argv[1])
+    """
+    mount.set(error_ppm=200_000)
+    child = start(script, *(mount.path / name for name in names), stdin=-1)
+    child.stdout.readline()
+    steadyfs.read_bytes(mount.path / names[1])
+    found = report("status")
+    (row,) = found["mounts"]
+    assert (row["health"], row["jobs"], row["hits"], row["misses"], row["open_files"]) == ("up", 2, 11, 10, 0)
+    assert row["retries"] > 0 and row["wait_seconds"] > 0
+    assert found["cache"]["size"] == sum(path.stat().st_size for path in files_in(cache))
+    mount.set(hang=1)
+    child.stdin.write("\n"), child.stdin.flush()
+    until(lambda: "DOWN for" in command("status").stdout)
+    assert report("status")["mounts"][0]["open_files"] >= 1
+    mount.set(hang=0)
+    finish(child)
+    assert report("status")["mounts"][0]["jobs"] == 1
+
+
+def test_watch_repeats():
+    with subprocess.Popen([sys.executable, "-m", "steadyfs", "status", "--watch", "--json"], stdout=-1) as child:
+        lines = [json.loads(child.stdout.readline()) for _ in range(2)]
+        child.kill()
+    assert lines[0] == lines[1]
+
+
+def test_doctor_measures_and_says_where_each_setting_came_from(mount, source, tmp_path, monkeypatch):
+    make_files(source, 30, 100 * KB, prefix="deep/er/")
+    write(tmp_path / "work/steadyfs.toml", f'[mounts."{mount.path}"]\nmax_open = 7\nretry_also = [13]'.encode())
+    monkeypatch.setenv("STEADYFS_TIMEOUT", "3s")
+    mount.set(latency_us=10_000)
+    found = report("doctor", mount.path)
+    assert found["mount"]["type"].startswith("fuse.") and "ro" in found["mount"]["options"].split(",")
+    assert found["settings"]["timeout"] == {"value": "3s", "from": "$STEADYFS_TIMEOUT"}
+    assert found["settings"]["give_up_after"] == {"value": "15m", "from": "default"}
+    assert "steadyfs.toml [mounts." in found["settings"]["max_open"]["from"]
+    assert 10 <= found["source"]["latency_ms"] < 100
+    assert 0 < found["source"]["bytes_per_second"] < 100 * KB / 0.03
+    text = command("doctor", mount.path).stdout
+    assert all(words in text for words in ("latency", "throughput", "EACCES", "descriptors", "torch.DataLoader"))
+
+
+def test_doctor_finishes_on_a_hung_mount(mount, monkeypatch):
+    monkeypatch.setenv("STEADYFS_CACHE_DIR", str(mount.path / "cache"))
+    mount.set(hang=1)
+    text = command("doctor", mount.path / "data", expect=1).stdout
+    assert "not answering" in text and "on a network mount" in text
+
+
+def test_doctor_on_a_local_folder_and_an_unsuitable_cache(source, monkeypatch):
+    write(source / "a", b"data")
+    assert "local disk" in command("doctor", source).stdout
+    assert "No such file" in command("doctor", source / "missing", expect=1).stdout
+    monkeypatch.setenv("STEADYFS_CACHE_MIN_FREE", "99.9%")
+    assert "min_free" in report("doctor", source)["cache"]["problem"]
+
+
+def test_verify_drops_damage_and_leftovers(cached, cache):
+    files = make_files(cached, 20)
+    steadyfs.prewarm(cached)
+    assert "Sound: 20 entries" in command("verify").stdout
+    (pack,) = cache.rglob("pack-*")
+    with pack.open("r+b") as file:
+        file.write(b"damage")
+    orphan = write(pack.with_name("pack-0000beef"), b"left by a killed process")
+    write(pack.parent / "loan-999999999-1-abc" / "copy", b"")
+    os.utime(orphan, (time.time() - 60,) * 2)
+    found = report("verify", expect=1)
+    assert (found["entries"], found["damaged"], found["leftovers"]) == (19, 1, 2)
+    assert [path.name for path in files_in(cache)] == ["index", pack.name]
+    assert report("verify")["damaged"] == 0
+    assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
+
+
+def test_clear_part_and_all(cached, cache, monkeypatch):
+    monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "100MB")
+    (
+        make_files(cached, 50, prefix="set/"),
+        make_files(cached, 50, prefix="set2/"),
+        make_files(cached, 1, 40 * MB, prefix="set/big"),
+    )
+    steadyfs.prewarm(cached)
+    assert report("clear", cached / "set")["bytes"] >= 41 * MB
+    assert disk_use(cache) < 2 * MB
+    assert [steadyfs.prewarm(cached / name, dry_run=True).already_cached for name in ("set", "set2")] == [0, 50]
+    assert report("clear", cached / "set2" / "0001.bin")["entries"] == 1
+    command("clear", "", expect=2)
+    assert report("clear")["entries"] == 49
+    assert disk_use(cache) < MB
+    assert steadyfs.prewarm(cached / "set2").fetched == 50
+
+
+def test_clear_and_verify_beside_a_running_job(cached, warned):
+    files = make_files(cached, 200, prefix="a/") | make_files(cached, 20, 400 * KB, prefix="b/")
+    steadyfs.configure(revalidate="never")
+    with ThreadPoolExecutor(1) as pool:
+        commands = pool.submit(
+            lambda: [command(*argv) for argv in [["clear"], ["verify"], ["clear", cached / "a"]] * 2]
+        )
+        while not commands.done():
+            assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
+        commands.result()
+    assert steadyfs.stats()["misses"] > 3 * 200
+    assert warned() == []
+
+
+def test_the_users_own_files_in_the_cache_folder_are_left_alone(cached, cache, monkeypatch):
+    monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "1MB")
+    make_files(cached, 45, prefix="a/"), make_files(cached, 45, prefix="b/")
+    command("prewarm", cached / "a")
+    (own,) = cache.iterdir()
+    names = [
+        cache / "index",
+        cache / "pack-00000001",
+        cache / "loan-1-1-a" / "x",
+        own / "notes.txt",
+        own / "pack-notes",
+    ]
+    theirs = [write(name, b"mine") for name in names]
+    for argv in (["prewarm", cached / "b"], ["verify"], ["clear", cached], ["clear"]):
+        command(*argv)
+    assert [path.read_bytes() for path in theirs] == [b"mine"] * 5
