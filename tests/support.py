@@ -1,6 +1,5 @@
 """What the tests share, beside fixtures."""
 
-import contextlib
 import io
 import json
 import os
@@ -26,10 +25,11 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 
 def new_job():
     """Start over, as a new program would: no settings, counters, routes or memory of mounts."""
-    for file in Path(os.environ["STEADYFS_RUNTIME_DIR"]).rglob(f"job.{handover.values['job']}*"):
-        with contextlib.suppress(PermissionError):  # Windows
-            file.unlink()  # or the old job would seem to run on, in this same process
-    handover.arrive({"job": f"{os.getpid()}-{time.time_ns()}"})
+    # The old job must seem ended although this process lives on, so jobs here have no process id: only their locks.
+    for old in filter(None, [process._current, process._before]):
+        for number in list(getattr(old.job._own.page.file, "_held", ())):
+            old.job._own.page.unlock(number)
+    handover.arrive({"job": f"{2**22 + 1}-{time.time_ns()}"})
     process._inherited.clear()
     process._before = None
 
@@ -137,4 +137,4 @@ def assert_nothing_left():
     deadline = time.monotonic() + 5
     while leftovers() and time.monotonic() < deadline:
         time.sleep(0.005)
-    assert not leftovers()
+    assert not leftovers(), f"left over: {leftovers()}"

@@ -91,7 +91,7 @@ def test_doctor_finishes_on_a_hung_mount(mount, monkeypatch):
 def test_doctor_on_a_local_folder_and_an_unsuitable_cache(source, monkeypatch):
     write(source / "a", b"data")
     assert "local disk" in command("doctor", source).stdout
-    assert "No such file" in command("doctor", source / "missing", expect=1).stdout
+    assert "PROBLEM" in command("doctor", source / "missing", expect=1).stdout
     monkeypatch.setenv("STEADYFS_CACHE_MIN_FREE", "99.9%")
     assert "min_free" in report("doctor", source)["cache"]["problem"]
 

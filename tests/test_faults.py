@@ -141,9 +141,7 @@ def test_running_out_of_descriptors_is_waited_out(mount, source):
     assert python(script, mount.path / "a").strip() == "b'data' True"
 
 
-@pytest.mark.parametrize(
-    "name", ["x[1].jpg", "a::b.jpg", "two words", "line\nbreak", "é", os.fsdecode(b"\xff\xfe"), "*"]
-)
+@pytest.mark.parametrize("name", ["x[1].jpg", "a::b.jpg", "two words", "line\nbreak", "é", "\udcff\udcfe", "*"])
 def test_a_plain_path_is_literal(mount, source, name, monkeypatch):
     write(source / "x1.jpg", b"wrong")
     write(source / name, b"right")

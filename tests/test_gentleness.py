@@ -65,7 +65,7 @@ def test_five_hundred_open_images_fit_in_64_descriptors(mount, source):
     until(lambda: mount.counters()["handles"] == 0)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
 def test_a_killed_or_stopped_process_gives_up_its_slot_and_its_claim(mount, source, monkeypatch, blow):
     files = make_files(source, 2)
     monkeypatch.setenv("STEADYFS_MAX_OPEN", "1")
@@ -74,7 +74,7 @@ def test_a_killed_or_stopped_process_gives_up_its_slot_and_its_claim(mount, sour
     child = start("steadyfs.read_bytes(sys.argv[1])", mount.path / "0000.bin")
     try:
         until(lambda: mount.counters()["opens"])
-        child.send_signal(blow)
+        child.send_signal(getattr(signal, blow))
         mount.set(latency_us=0)
         assert {name: steadyfs.read_bytes(mount.path / name) for name in files} == files
     finally:

@@ -1,6 +1,7 @@
 """Lists and tables as people and spreadsheets save them."""
 
 import io
+import os
 
 import pytest
 
@@ -53,7 +54,10 @@ TABLES = [
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize(("text", "column"), TABLES, ids=range(len(TABLES)))
 def test_the_same_paths_however_it_was_saved(read, text, column, saved):
-    assert [name.replace("\\", "/") for name in read(SAVED[saved](text), column)] == NAMES
+    names = read(SAVED[saved](text), column)
+    if os.name == "nt":  # where these spellings name the same files
+        names = [name.replace("\\", "/").rstrip() for name in names]
+    assert names == NAMES
 
 
 def test_a_first_file_that_is_missing_is_not_taken_for_a_title(read):

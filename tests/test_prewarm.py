@@ -155,7 +155,7 @@ def test_exit_status_and_one_line_for_each_mistake(cached):
     write(cached / "a", b"data")
     (cached / "empty").mkdir()
     done = command("prewarm", cached / "a", cached / "missing", expect=1)
-    assert "Fetched: 1" in done.stdout and "missing: No such file" in done.stdout and "Cache: " in done.stdout
+    assert "Fetched: 1" in done.stdout and "missing: " in done.stdout and "Cache: " in done.stdout
     mistakes = [[], [cached / "missing"], [cached / "empty"], [cached / "*.none"], [cached, "--include", "*.x"], [""]]
     mistakes += [
         [cached, "--rate", "fast"],

@@ -102,14 +102,18 @@ def test_four_seconds_without_a_server_cause_no_error(export, trouble):
 
 
 def test_in_an_outage_the_cache_is_served_and_a_process_gives_up_and_exits(export):
-    make_files(export, 2), write(export / "large", bytes(300 * MB))
+    make_files(export, 2)
+    with (export / "large").open("wb") as file:
+        file.truncate(5000 * MB)
     script = """
         import threading
-        steadyfs.configure(timeout=1, give_up_after=3)
+        steadyfs.configure(timeout=1, give_up_after=3, cache_max_size='20MB')
         folder = sys.argv[1]
         known = steadyfs.read_bytes(f"{folder}/0000.bin")
         file = steadyfs.open(f"{folder}/large")
-        file.read(9_000_000)  # its read-ahead holds descriptors when the server goes
+        file.read(9_000_000)
+        # This holds descriptors when the server goes. On NFS 4, closing them at exit would hang past SIGKILL.
+        threading.Thread(target=lambda: all(iter(lambda: file.read(4_000_000), b"")), daemon=True).start()
         print(flush=True)
         sys.stdin.readline()
         assert steadyfs.read_bytes(f"{folder}/0000.bin") == known

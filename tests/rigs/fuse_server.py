@@ -14,7 +14,6 @@ import itertools
 import mmap
 import os
 import random
-import resource
 import select
 import signal
 import socket
@@ -386,6 +385,8 @@ class Server:
 
 
 def main(source: str, mountpoint: str, control: str, seed: str, parent: str) -> None:
+    import resource  # not at the top: Windows imports this module too, for its constants
+
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The default slack would add up to 50 us to every trip.

@@ -33,7 +33,7 @@ class LockFile(Descriptor):
     def is_at(self, path: str) -> bool:
         try:
             return os.path.samestat(os.fstat(self.fd), stat(path))
-        except FileNotFoundError:
+        except OSError:
             return False
 
     def try_lock(self, number: int) -> bool:

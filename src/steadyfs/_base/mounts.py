@@ -126,7 +126,8 @@ class MountTable:
         return Resolved(done, trail[-1], tuple(links))
 
     def _root(self, root: str, mounts: dict[str, Mount]) -> Mount:
-        return self._at(root, mounts) or Mount(root, "smb" if root.startswith("\\\\") else "unknown", root)
+        drive = root[-3:] if root.endswith(":\\") else root  # Windows also spells C:\ as \\?\C:\
+        return self._at(drive, mounts) or Mount(root, "smb" if drive.startswith("\\\\") else "unknown", root)
 
     def _at(self, path: str, mounts: dict[str, Mount]) -> Mount | None:
         point = os.path.normcase(path)

@@ -41,11 +41,11 @@ class Page:
                     # Touching an unallocated page of a full disk would be SIGBUS.
                     if sys.platform == "linux":
                         os.posix_fallocate(file.fd, 0, size)
-                    else:
+                    elif sys.platform != "win32":  # there, mapping it makes it grow
                         os.ftruncate(file.fd, size)
-                os.utime(path)
                 self.memory = mmap.mmap(file.fd, size)
                 self.file = file
+                os.utime(path)  # shows that it is in use; Windows may refuse
         if self.file is None:
             self.memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self._held: set[int] = set()

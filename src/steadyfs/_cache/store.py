@@ -107,8 +107,8 @@ class Store:
                 quick_pwrite(file.fd, data + name, offset)
                 self._enter(entry, header)
                 return 0
+            quick_pwrite(file.fd, name, offset + len(data))  # so that the pack's size counts the write to come
         pwrite(file.fd, data, offset)
-        pwrite(file.fd, name, offset + len(data))
         with self.index:
             self._enter(entry, self.header())
         return 0
@@ -162,11 +162,6 @@ class Store:
         header.rest = sum(found.st_size for pack, found in self.packs.stats().items() if pack != header.pack)
 
     def start_pack(self, header: Header) -> None:
-        if header.pack:
-            try:  # so that its size counts the writes that are still under way
-                os.truncate(self.packs.path(header.pack), header.end)
-            except FileNotFoundError:
-                header.end = 0
         header.pack, header.end, header.rest = self.packs.create(), 0, header.rest + header.end
 
     def _missing_on_disk(self, size: int) -> int:

@@ -46,6 +46,6 @@ def prewarm(
     literal = (select.spelled_in_full(os.fsdecode(name)) for name in files)
     run.warm(itertools.chain(select.files(names, run.failed), literal), lambda found: select.filtered(found, *patterns))
     report = run.report
-    if report.failed == report.matched and set(report.failures.values()) <= {os.strerror(errno.ENOENT)}:
+    if report.missing == report.matched:
         raise FileNotFoundError(errno.ENOENT, "No file matched", *list(report.failures)[:1])
     return report

@@ -14,7 +14,6 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from .._base.errors import CorruptImageError
 from .._read import process, tree
 from .._read.ahead import Budget
 from .._read.reader import BLOCK_SIZE, Block, Got, Large
@@ -128,14 +127,12 @@ class Lane:
                 self._check_image(target)
                 self._report.not_cacheable += 1
         except (OSError, ValueError, ImportError) as error:
-            self._fail(path, error)
+            self._report.fail(path, error)
 
     def _start(self, file: _File, block: Block | None) -> None:
         call: Call[Any] = self._owner.reader.call(file.target, file.source, block, urgent=False, insist=True)
         call.work = partial(self._look, file) if self._options.dry_run else partial(self._warm, file, block, call.work)
-        call.reserve, call.on_done = self._budget.reserve, self._finished.put
-        if self._refused < math.inf and not self._owner.reader.has_entry(file.target, block):
-            call.reserve = self._reserve_in_full_cache
+        call.reserve, call.on_done = partial(self._reserve, file, block), self._finished.put
         self._running[call] = file, block
         file.source.pool.submit(call)
 
@@ -179,9 +176,7 @@ class Lane:
             self._spent, self._typical = self._spent + outcome.size, outcome.size or self._typical
             self._report.fetched_bytes += outcome.size
         self._typical = self._typical or 1
-        if outcome.large is None and not outcome.kept:
-            self._refused = min(self._refused, outcome.size)
-        elif outcome.large and outcome.kept:
+        if outcome.large and outcome.kept:
             version = outcome.large.version
             file.kept = version.size <= self._owner.cache.max_size
             file.calls = -(-version.size // BLOCK_SIZE) * file.kept
@@ -197,15 +192,11 @@ class Lane:
             if not file.sound:
                 self._check_image(file.target)
         except Exception as error:  # one bad file stops nothing
-            self._fail(file.target.shown, error)
+            self._report.fail(file.target.shown, error)
             return
         self._report.did_not_fit += not file.kept
         self._report.already_cached += file.kept and file.hit
         self._report.fetched += file.kept and not file.hit
-
-    def _fail(self, path: str, error: Exception) -> None:
-        self._report.corrupt += isinstance(error, CorruptImageError)
-        self._report.fail(path, error)
 
     def _check_image(self, target: Target) -> None:
         if self._is_image_to_check(target):
@@ -229,6 +220,8 @@ class Lane:
             if content.spool:
                 content.spool.close()
             return _Outcome(0, hit, kept, content)
+        if not kept:
+            self._refused = min(self._refused, len(content))
         sound = False
         if block is None and self._is_image_to_check(file.target):
             from PIL import Image
@@ -243,7 +236,9 @@ class Lane:
             raise IsADirectoryError(errno.EISDIR, "")
         return _Outcome(info["size"] or 0, self._owner.reader.has_entry(file.target), True)
 
-    def _reserve_in_full_cache(self, call: Call[Any], size: int) -> None:
-        if size >= self._refused and not self._options.check_images:
+    def _reserve(self, file: _File, block: Block | None, call: Call[Any], size: int) -> None:
+        """Once the cache is full, what could not be kept is not transferred, unless it is to be decoded."""
+        futile = size >= self._refused and not self._options.check_images
+        if futile and not self._owner.reader.has_entry(file.target, block):
             raise _DoesNotFit
         self._budget.reserve(call, size)

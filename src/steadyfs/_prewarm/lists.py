@@ -89,7 +89,7 @@ class PathList:
         """A reader of the wanted column."""
         column = self._column
         if column is None:
-            if not self._count(map(str.strip, _whole_lines(head))):
+            if not self._count(spell(name) for name in _whole_lines(head) for spell in (str.strip, _tidy)):
                 self._refuse_table(head)
             return _whole_lines
         if column.isdecimal():

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field, fields
 
+from .._base.errors import CorruptImageError
 from .._base.text import redact
+from .._source.faults import is_missing
 
 _MOST_NAMED = 10_000
 
@@ -18,7 +20,8 @@ class Report:
     did_not_fit: int = 0
     not_cacheable: int = 0  # on a local disk, or with use_cache = false
     failed: int = 0
-    corrupt: int = 0  # of the failed
+    missing: int = 0  # of the failed
+    corrupt: int = 0  # likewise
     failures: dict[str, str] = field(default_factory=dict)  # path: why; the first 10,000
     listed: bool = False  # whether `matched` is final
     seconds: float = 0
@@ -34,6 +37,8 @@ class Report:
 
     def fail(self, path: str, error: Exception) -> None:
         self.failed += 1
+        self.missing += is_missing(error)
+        self.corrupt += isinstance(error, CorruptImageError)
         self._name({redact(path): str(getattr(error, "strerror", None) or error)})
 
     def add(self, other: "Report") -> None:

@@ -29,6 +29,7 @@ _PASSING = (
 _PASSING_ON_WINDOWS = frozenset({32, 33, 51, 53, 54, 55, 58, 59, 64, 70, 71, 121, 240, 1203, 1222, 1231, 1236, 1450})
 
 UNREACHABLE = _codes("ECONNREFUSED", "EHOSTUNREACH", "ENETUNREACH")
+_INVALID_NAME = 123  # on Windows
 _MISSING = _codes("ENOENT", "ENOTDIR", "ELOOP", "ENAMETOOLONG")
 
 
@@ -38,7 +39,7 @@ def passes(error: OSError, policy: Policy) -> bool:
 
 
 def is_missing(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _MISSING
+    return isinstance(error, OSError) and (error.errno in _MISSING or getattr(error, "winerror", 0) == _INVALID_NAME)
 
 
 def failure(code: int, words: str = "") -> OSError:
