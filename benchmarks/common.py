@@ -1,5 +1,6 @@
 """Data, mounts and tables for the benchmarks."""
 
+import compileall
 import contextlib
 import io
 import os
@@ -48,6 +49,7 @@ def make_images(folder, kind, count):
 def workspace():
     if reason := fuse_mount.unavailable():
         sys.exit(f"The benchmarks need FUSE: {reason}")
+    compileall.compile_dir(Path(steadyfs.__file__).parent, quiet=1)  # as installing it does
     with tempfile.TemporaryDirectory(prefix="steadyfs-bench-", dir="/var/tmp") as folder:
         yield Path(folder)
 

@@ -43,7 +43,9 @@ def many_files(work, rounds):
         common.make_images(work / kind, kind, count)
         with common.Mount(work / kind, latency_us=2000) as mount:
             to = work / "to"
-            copy = f"cd {shlex.quote(str(mount.path))} && find . -type f | xargs -P64 -n64 cp --parents -t {shlex.quote(str(to))}"
+            source, target = shlex.quote(str(mount.path)), shlex.quote(str(to))
+            folders = f"find . -type d | (cd {target} && xargs mkdir -p)"
+            copy = f"cd {source} && {folders} && find . -type f | xargs -P64 -n64 cp --parents -t {target}"
             commands = {
                 "steadyfs": [sys.executable, "-m", "steadyfs", "prewarm", mount.path],
                 "`xargs -P64 cp`": ["sh", "-c", copy],

@@ -8,7 +8,6 @@ import steadyfs
 from .rigs import fuse_mount
 from .support import ROOT, new_job
 
-
 collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
 
 

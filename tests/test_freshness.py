@@ -112,7 +112,7 @@ def test_a_duration_trusts_a_check_for_that_long(cached):
     assert steadyfs.read_bytes(write(cached / "a", b"old")) == b"old"
     write(cached / "a", b"newer")
     until(lambda: steadyfs.read_bytes(cached / "a") == b"newer")
-    assert 0.99 <= time.monotonic() - began
+    assert time.monotonic() - began >= 0.99
 
 
 def test_bytes_read_ahead_are_used_once_and_not_after_their_shelf_life(mount, source, monkeypatch):

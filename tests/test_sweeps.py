@@ -84,7 +84,19 @@ def test_the_source_sweep_catches_a_slot_that_is_not_given_back(mount, cache, mo
 
 # The cache's disk
 
-CALLS = ("pread", "pwrite", "quick_pread", "quick_pwrite", "scandir", "stat", "lstat", "open", "fstat", "truncate")
+CALLS = (
+    "pread",
+    "pwrite",
+    "pwritev",
+    "quick_pread",
+    "quick_pwrite",
+    "scandir",
+    "stat",
+    "lstat",
+    "open",
+    "fstat",
+    "truncate",
+)
 CALLS += ("ftruncate", "unlink", "makedirs", "disk_usage", "mkdtemp", "TemporaryFile")
 
 
@@ -215,8 +227,8 @@ def test_a_kill_at_each_step(lifetime, monkeypatch):
 def test_the_kill_sweep_catches_an_entry_that_is_published_before_its_bytes(lifetime, monkeypatch):
     enter, later = store.Store._enter, []
 
-    def enter_and_then_write(self, entry, header):
-        enter(self, entry, header)
+    def enter_and_then_write(self, *args):
+        enter(self, *args)
         while later:
             index.pwrite(*later.pop())
 

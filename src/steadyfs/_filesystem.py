@@ -15,6 +15,7 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.implementations.chained import ChainedFileSystem
 
 from ._base.errors import SourceUnavailableError
+from ._base.system import WRITE_SIZE
 from ._base.text import is_url, printable
 from ._read import process, stream, tree
 from ._read.blocks import MOST_AHEAD, Blocks
@@ -23,7 +24,6 @@ from ._source import faults
 from ._source.backend import Item
 
 Info = dict[str, Any]
-_COPY_CHUNK = 4 << 20
 
 
 def filesystem() -> "SteadyFileSystem":
@@ -268,7 +268,7 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
         with source:
             callback.set_size(source.size)
             if hasattr(to, "write"):
-                shutil.copyfileobj(source, to, _COPY_CHUNK)
+                shutil.copyfileobj(source, to, WRITE_SIZE)
             else:
                 _save(source, os.fspath(to))
             callback.relative_update(source.size)
@@ -347,7 +347,7 @@ def _save(source: io.BufferedReader, path: str) -> None:
     draft = os.path.join(folder, f".steadyfs-{os.urandom(6).hex()}")
     try:
         with open(draft, "xb") as file:
-            shutil.copyfileobj(source, file, _COPY_CHUNK)
+            shutil.copyfileobj(source, file, WRITE_SIZE)
         os.replace(draft, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -63,7 +63,7 @@ def test_a_stale_handle_is_cleared_while_somebody_holds_the_old_file(export, kin
 @each_mount
 def test_a_rewrite_in_mid_read_gives_one_version(export, kind):
     path = seen_through(kind, export) / write(export / "a", b"o" * 2 * MB).name
-    subprocess.run("tc qdisc add dev lo root netem delay 20ms".split(), check=True)
+    subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", "netem", "delay", "20ms"], check=True)
     try:
         for delay, new in zip((0.05, 0.12, 0.2, 0.3), (b"1", b"2", b"3", b"4"), strict=True):
             with ThreadPoolExecutor(1) as pool:
@@ -74,7 +74,7 @@ def test_a_rewrite_in_mid_read_gives_one_version(export, kind):
             assert steadyfs.read_bytes(path) == new * 2 * MB
             rewrite_keeping_size_and_mtime(export / "a", b"o" * 2 * MB)
     finally:
-        subprocess.run("tc qdisc del dev lo root".split(), check=True)
+        subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
 
 
 @pytest.mark.parametrize("trouble", ["outage", "restart"])

@@ -14,12 +14,14 @@ from stat import S_ISDIR
 __all__ = [
     "BINARY",
     "USER",
+    "WRITE_SIZE",
     "Descriptor",
     "descriptor_limit",
     "lstat",
     "make_private",
     "pread",
     "pwrite",
+    "pwritev",
     "quick_pread",
     "quick_pwrite",
     "real_open",
@@ -28,6 +30,9 @@ __all__ = [
     "try_lock",
     "unlock",
 ]
+
+#: For larger writes Linux takes huge pages, which a virtual machine may first have to get from its host.
+WRITE_SIZE = 256 << 10
 
 if sys.platform == "win32":
     import msvcrt
@@ -87,6 +92,21 @@ def pwrite(fd: int, data: bytes, offset: int) -> None:
     """Write all of `data`. A short write means that the disk filled up."""
     if _pwrite(fd, data, offset) != len(data):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
+    """Write all of `parts`, about WRITE_SIZE at a time."""
+    pieces = [memoryview(part)[at : at + WRITE_SIZE] for part in parts for at in range(0, len(part), WRITE_SIZE)]
+    group, size = [], 0
+    for piece in pieces:
+        group.append(piece)
+        size += len(piece)
+        if size >= WRITE_SIZE or piece is pieces[-1]:
+            if sys.platform != "linux":
+                pwrite(fd, b"".join(group), offset)
+            elif os.pwritev(fd, group, offset) != size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            group, size, offset = [], 0, offset + size
 
 
 # Letting go of the GIL for a microsecond's call costs two context switches while other threads want it, and a

@@ -12,7 +12,7 @@ from .._base.options import CacheSettings
 from .._base.text import printable
 from . import space
 from .index import CLAIMS, EVICTING, Entry
-from .store import Store, key_of, seal
+from .store import Record, Store, seal
 
 _LOOK_EVERY = 0.5  # seconds between looks at whether the folder is still there
 _REST = 5.0  # after a failure
@@ -21,6 +21,7 @@ _IDLE_AT_LEAST = 600.0
 _GHOST_LIFE = 86400.0
 _EVICTIONS_EARNED = 8
 _EVICTION_PATIENCE = 30.0
+_MOST_AT_ONCE = 256  # two buffers each, and writev takes 1,024
 _LONGEST_NAME = 65535
 
 
@@ -75,15 +76,15 @@ class Cache:
     def drop(self, entry: Entry) -> None:
         self._replace(entry, None)
 
-    def keep(self, name: bytes, kind: int, version: int, data: bytes, checked: float, insist: bool) -> bool:
+    def keep(self, record: Record, insist: bool) -> bool:
         """Add an entry if there is room. With `insist`, make room without waiting to miss it a second time."""
         store = self._store
-        if store is None or monotonic() < self._next_write or len(name) > _LONGEST_NAME:
+        if store is None or monotonic() < self._next_write or len(record.name) > _LONGEST_NAME:
             return False
         try:
-            while missing := store.add(name, data, (version, kind, self._job.tag, checked, checked)):
-                idle_since = -math.inf if insist else self._right_to_evict(store, key_of(name))
-                if idle_since is None or len(data) > store.max_size:
+            while missing := store.add([record]):
+                idle_since = -math.inf if insist else self._right_to_evict(store, record.key)
+                if idle_since is None or len(record.data) > store.max_size:
                     return False
                 if not self._make_room(store, missing, idle_since):
                     self._evictions_left = 0
@@ -92,6 +93,18 @@ class Cache:
             self._failed(error)
             return False
         return True
+
+    def keep_all(self, records: list[Record]) -> list[bool]:
+        """Like `keep` with `insist`, but under one lock and in one write while there is plenty of room."""
+        store, size = self._store, sum(len(record.data) for record in records)
+        if store and len(records) > 1 and (size > store.pack_size // 4 or len(records) > _MOST_AT_ONCE):
+            return self.keep_all(records[: len(records) // 2]) + self.keep_all(records[len(records) // 2 :])
+        try:
+            if store and monotonic() >= self._next_write and not store.add(records):
+                return [True] * len(records)
+        except OSError as error:
+            self._failed(error)
+        return [self.keep(record, insist=True) for record in records]
 
     def claim(self, key: int) -> "Claim | None":
         """The right to fetch a file, so that others wait for it. None if another reader has it."""

@@ -20,6 +20,7 @@ _SLOT = struct.Struct("<QQQIIIHHIIdd")
 SLOT = _SLOT.size
 _FREE = bytes(SLOT)
 _GHOSTS = PAGE - 8 * SLOT  # where a bucket's entries end and its ghosts begin
+_KEYS = struct.Struct("<" + f"Q{SLOT - 8}x" * (PAGE // SLOT))
 _HEADER = struct.Struct("<QQQQ")
 _CHECKSUM = struct.Struct("<Q")
 _LOCK_PATIENCE = 5.0
@@ -142,11 +143,12 @@ class Index:
         bucket = entry[0] & self._mask
         start = PAGE + bucket * PAGE
         page = quick_pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
-        at = _position(page, entry[0])
+        keys = _KEYS.unpack(page)
+        at = keys.index(entry[0]) * SLOT if entry[0] in keys else -1
         if at >= _GHOSTS:
             quick_pwrite(self._fd, _FREE, start + at)
         if not 0 <= at < _GHOSTS:
-            at = _position(page, 0)
+            at = keys.index(0) * SLOT if 0 in keys else -1
         if not 0 <= at < _GHOSTS:
             # Entries of evicted packs, and the copies that `double` left, give way. The rest stay where they are.
             present = packs()

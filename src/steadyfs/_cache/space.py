@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from .index import Entry
-from .store import Store, key_of, seal
+from .store import Record, Store, key_of, seal
 
 #: A pack in which more than this share is in use is not worth rewriting.
 _MOSTLY_IN_USE = 0.75
@@ -73,5 +73,6 @@ def rewrite(store: Store, packs: Iterable[int], keep: Callable[[Entry], bool]) -
                 now = store.find(entry.key)
                 if data is not None and now is not None and now[:5] == entry[:5]:
                     checked = now.checked if now.seal == seal(now.checksum, now.checked) else 0
-                    store.add(name, data, (now.version, now.kind, now.job, checked, now.used), force=True)
+                    record = Record(key_of(name), name, data, now.version, now.kind, now.job, checked, now.used)
+                    store.add([record], force=True)
         store.remove_packs([pack])

@@ -4,22 +4,35 @@ import os
 import shutil
 import struct
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest, xxh32_intdigest
 
 from .._base.options import CacheSettings
-from .._base.system import make_private, pread, pwrite, quick_pwrite
-from .index import PAGE, Entry, Fields, Header, Index
+from .._base.system import Descriptor, make_private, pread, pwritev, quick_pwrite
+from .index import PAGE, Entry, Header, Index
 from .packs import Packs
 
 #: What an entry holds: a whole file, the size of a large one, or a block of a large one.
 WHOLE, HEAD, BLOCK = range(3)
 _LARGEST_ENTRY = 32 << 20
-_WRITTEN_UNDER_LOCK = 256 << 10
+_WRITTEN_UNDER_LOCK = 128 << 10
 _LOW = (1 << 64) - 1
-#: A new entry's version, kind, job, and when it was checked and used.
-About = tuple[int, int, int, float, float]
 _SEALED = struct.Struct("<Qd")
+
+
+class Record(NamedTuple):
+    """An entry that is to be added."""
+
+    key: int
+    name: bytes
+    data: bytes
+    version: int
+    kind: int
+    job: int
+    checked: float
+    used: float
 
 
 def key_of(name: bytes) -> int:
@@ -45,7 +58,7 @@ class Store:
         disk = shutil.disk_usage(folder)
         self.max_size = (disk.free + self.size()) // 2 if settings.max_size is None else settings.max_size
         self.min_free = settings.min_free if isinstance(settings.min_free, int) else int(disk.total * settings.min_free)
-        self._pack_size = min(max(self.max_size // 64, PAGE), 1 << 30)
+        self.pack_size = min(max(self.max_size // 64, PAGE), 1 << 30)
         self._spendable = 0  # bytes that may be written before the disk is looked at again
 
     def size(self) -> int:
@@ -74,48 +87,57 @@ class Store:
         file = self.packs.get(entry.pack)
         return pread(file.fd, entry.name_size, entry.offset + entry.size)
 
-    def add(self, name: bytes, data: bytes, about: About, force: bool = False) -> int:
-        """Returns 0, or how many bytes of room are missing.
+    def add(self, records: Sequence[Record], force: bool = False) -> int:
+        """Add all or none. Returns 0, or how many bytes of room are missing.
 
-        The bytes are written before the entry that points to them, so a kill leaves unused bytes at worst.
+        The bytes are written before the entries that point to them, so a kill leaves unused bytes at worst.
         """
-        key, size = key_of(name), len(data) + len(name)
-        version, kind, job, checked, used = about
-        checksum = xxh3_64_intdigest(data) ^ key >> 64 ^ version ^ kind
+        parts = [part for record in records for part in (record.data, record.name)]
+        size = sum(map(len, parts))
         if not force and (missing := self._missing_on_disk(size)):
             return missing
+        sums = [xxh3_64_intdigest(r.data) ^ r.key >> 64 ^ r.version ^ r.kind for r in records]
         with self.index:
             header = self.header()
-            room = self.max_size - header.total - size
-            if not force and room < header.buckets * PAGE:
-                if room < 0:
-                    return -room
-                if not self.index.write(_ghost(key, job), self.packs.numbers, dry=True):
-                    return header.buckets * PAGE - room
-            if not header.pack or (header.end and header.end + size > self._pack_size):
-                self.start_pack(header)
-            try:
-                file = self.packs.get(header.pack)
-            except FileNotFoundError:
-                self.start_pack(header)
-                file = self.packs.get(header.pack)
-            place = (header.pack, header.end, len(data), len(name))
-            entry = (key & _LOW, version, checksum, *place, kind, job, seal(checksum, checked), checked, used)
-            offset, header.end = header.end, header.end + size
+            if not force and (missing := self._missing_in_budget(header, size, records)):
+                return missing
+            file = self._pack_with_room(header, size)
+            pack, offset, header.end = header.pack, header.end, header.end + size
             self.index.write_header(header)
             if size <= _WRITTEN_UNDER_LOCK:
-                quick_pwrite(file.fd, data + name, offset)
-                self._enter(entry, header)
+                quick_pwrite(file.fd, b"".join(parts), offset)
+                self._enter(records, sums, pack, offset, header)
                 return 0
-            quick_pwrite(file.fd, name, offset + len(data))  # so that the pack's size counts the write to come
-        pwrite(file.fd, data, offset)
+            # The end first, so that the pack's size counts the write to come.
+            quick_pwrite(file.fd, parts[-1], header.end - len(parts[-1]))
+        pwritev(file.fd, parts[:-1], offset)
         with self.index:
-            self._enter(entry, self.header())
+            self._enter(records, sums, pack, offset, self.header())
         return 0
 
-    def _enter(self, entry: Fields, header: Header) -> None:
-        while not self.index.write(entry, self.packs.numbers):
-            self.index.double(header)
+    def _enter(self, records: Sequence[Record], sums: list[int], pack: int, offset: int, header: Header) -> None:
+        for (key, name, data, version, kind, job, checked, used), checksum in zip(records, sums, strict=True):
+            place = (pack, offset, len(data), len(name))
+            entry = (key & _LOW, version, checksum, *place, kind, job, seal(checksum, checked), checked, used)
+            while not self.index.write(entry, self.packs.numbers):
+                self.index.double(header)
+            offset += len(data) + len(name)
+
+    def _missing_in_budget(self, header: Header, size: int, records: Sequence[Record]) -> int:
+        room, doubling = self.max_size - header.total - size, header.buckets * PAGE
+        if 0 <= room < doubling:
+            fits = len(records) == 1 and self.index.write(_ghost(records[0].key, 0), self.packs.numbers, dry=True)
+            return 0 if fits else doubling - room
+        return max(-room, 0)
+
+    def _pack_with_room(self, header: Header, size: int) -> Descriptor:
+        if header.pack and (not header.end or header.end + size <= self.pack_size):
+            try:
+                return self.packs.get(header.pack)
+            except FileNotFoundError:
+                pass
+        self.start_pack(header)
+        return self.packs.get(header.pack)
 
     def add_ghost(self, key: int, job: int, outdated: float) -> None:
         with self.index:

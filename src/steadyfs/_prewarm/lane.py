@@ -20,6 +20,7 @@ from .._read.reader import BLOCK_SIZE, Block, Got, Large
 from .._read.routes import Target
 from .._source.call import Call, Cancelled, Superseded
 from .._source.source import Source
+from .express import Express
 from .report import Report
 
 #: Hands over what has been done, and any listed names that turned out to be folders. If asked, it returns more
@@ -28,6 +29,7 @@ Exchange = Callable[[Report, list[str], bool], list[str] | None]
 
 _MEMORY = 32 << 20
 _WINDOW = 256
+_PACE = 7000  # calls a second that a process with nothing else to do can finish
 _TICK = 0.1
 
 
@@ -65,6 +67,7 @@ class _DoesNotFit(Cancelled):
 class Lane:
     def __init__(self, options: Options, exchange: Exchange) -> None:
         self._options = options
+        self._plain = options == Options()
         self._exchange = exchange
         self._owner = process.current()
         self._report = Report()
@@ -75,12 +78,16 @@ class Lane:
         self._finished: queue.SimpleQueue[Call[Any]] = queue.SimpleQueue()
         self._budget = Budget(_MEMORY)
         self._refused = math.inf  # the smallest size that found no room
+        self._express: Express | None = None
+        self._express_credit, self._express_rests = 32, 0
         self._began, self._spent, self._typical = monotonic(), 0, 0
 
     def run(self) -> None:
+        # Once it has freed a block this large, glibc stops handing each batch's memory back to the kernel.
+        bytes(_MEMORY // 2)
         more, exchanged = True, monotonic()
         try:
-            while more or self._paths or self._waiting or self._running:
+            while more or self._paths or self._waiting or self._running or self._in_express():
                 wanted = more and len(self._paths) < _WINDOW
                 if wanted or monotonic() - exchanged > _TICK:
                     paths = self._hand_over(wanted)
@@ -90,11 +97,43 @@ class Lane:
                         exchanged = monotonic()
                         self._supervise()
                 self._start_more()
+                self._tend_express()
                 self._collect()
             self._hand_over(False)
         finally:
+            if self._express:
+                self._express.close()
             for call in self._running:
                 call.cancel()
+
+    def _in_express(self) -> int:
+        return len(self._express.files) if self._express else 0
+
+    def _by_express(self, target: Target, source: Source) -> bool:
+        if self._express_rests or source.down or self._refused < math.inf or not self._plain:
+            self._express_rests = max(self._express_rests - 1, 0)
+            return False
+        if self._express is None or (self._express.source is not source and not self._express.files):
+            self._express = Express(source)
+        if self._express.source is source:
+            self._express.put(target)
+        return self._express.source is source
+
+    def _tend_express(self) -> None:
+        if (express := self._express) is None:
+            return
+        fetched, handed_back = express.tend()
+        self._waiting += ((_File(target, express.source), None) for target in handed_back)
+        for size, kept in fetched:
+            self._report.fetched_bytes += size
+            self._report.fetched += kept
+            self._report.did_not_fit += not kept
+            self._refused = self._refused if kept else min(self._refused, size)
+        # Where most files need a call of their own, trying them here first would only add a round trip to each.
+        self._express_credit = min(self._express_credit + len(fetched) - len(handed_back), 32)
+        if express.stalled or self._express_credit < 0 or self._refused < math.inf:
+            self._waiting += ((_File(target, express.source), None) for target in express.close())
+            self._express, self._express_rests, self._express_credit = None, 16 * _WINDOW, 32
 
     def _hand_over(self, wanted: bool) -> list[str] | None:
         report, self._report, folders, self._folders = self._report, Report(), self._folders, []
@@ -106,8 +145,10 @@ class Lane:
                 return
             if self._waiting:
                 self._start(*self._waiting.popleft())
-            else:
+            elif self._in_express() < _WINDOW:
                 self._begin(self._paths.popleft())
+            else:
+                return
 
     def _has_room(self) -> bool:
         running, rate = len(self._running), self._options.rate
@@ -120,7 +161,10 @@ class Lane:
         try:
             target = self._owner.router.locate(path)
             if target.route.source and target.route.cached:
-                self._start(_File(target, target.route.source), None)
+                source = target.route.source
+                source.pool.pace = _PACE
+                if not self._by_express(target, source):
+                    self._start(_File(target, source), None)
             elif tree.info(target)["type"] == "directory":
                 self._folders.append(path)
             else:

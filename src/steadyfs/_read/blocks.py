@@ -2,7 +2,7 @@
 
 import errno
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._base.system import pread
 from .._source.call import Call, Superseded
@@ -30,6 +30,10 @@ class Blocks:
         self._kept: dict[int, bytes] = {}
         self._coming: dict[int, Call[Got]] = {}
         self._last, self._streak = -1, 0
+
+    def __iter__(self) -> Iterator[bytes]:
+        numbers = self.covering(0, self.size)
+        return (self.get(number, numbers[number + 1 :]) for number in numbers)
 
     def covering(self, start: int, end: int) -> range:
         end = min(end, self.size)

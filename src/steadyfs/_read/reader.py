@@ -4,13 +4,13 @@ import math
 import time
 from functools import partial
 from time import monotonic
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from .._base.board import BYTES_FROM_CACHE, HITS, MISSES, OUTAGE_HITS, READ_AHEAD, WAIT_SECONDS
 from .._base.job import Job
-from .._cache.cache import Cache
+from .._cache.cache import Cache, Claim
 from .._cache.index import Entry
-from .._cache.store import BLOCK, HEAD, WHOLE, key_of
+from .._cache.store import BLOCK, HEAD, WHOLE, Record, key_of
 from .._source.backend import Version
 from .._source.call import Call, Cancelled, Superseded
 from .._source.source import Source
@@ -150,6 +150,13 @@ class Reader:
         return self._load(key, entry, checked=0 if noted else now)
 
     def _fetch(self, target: Target, source: Source, block: Block | None, insist: bool, call: Call[Got]) -> Got:
+        content, record = self._from_source(target, source, block, call)
+        return Got(content, False, record is not None and self._cache.keep(record, insist))
+
+    def _from_source(
+        self, target: Target, source: Source, block: Block | None, call: Call[Any]
+    ) -> tuple[bytes | Large, Record | None]:
+        """The content, and what to keep of it."""
         now, start = time.time(), block.number * BLOCK_SIZE if block else 0
         version, data = source.fetch(call, (start, start + BLOCK_SIZE) if block else None)
         if block and version.token != block.version.token:
@@ -161,9 +168,24 @@ class Reader:
         else:
             content = Large(version, data)
             kind, keep, data = HEAD, data is None and version.settled, version.size.to_bytes(8, "little")
-        vouched = version.token if version.settled else 0
-        keep = keep and target.route.cached
-        return Got(content, False, keep and self._cache.keep(_name(target, block), kind, vouched, data, now, insist))
+        if not (keep and target.route.cached):
+            return content, None
+        name, vouched = _name(target, block), version.token if version.settled else 0
+        return content, tuple.__new__(Record, (key_of(name), name, data, vouched, kind, self._job.tag, now, now))
+
+    def fetch_if_missing(self, target: Target, source: Source, call: Call[Any]) -> tuple[Record, Claim] | None:
+        """One attempt at a small file that nobody has or is fetching. The caller keeps it, and then ends the claim."""
+        key = key_of(target.name)
+        if (claim := self._cache.claim(key)) is None:
+            return None
+        record = None
+        try:
+            if self._cache.find(key) is None:
+                record = self._from_source(target, source, None, call)[1]
+        finally:
+            if record is None or record.kind != WHOLE:
+                claim.release()
+        return (record, claim) if record and record.kind == WHOLE else None
 
     # On the caller's thread
 

@@ -3,10 +3,10 @@
 import errno
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, TYPE_CHECKING
 
-from .._base.system import real_open
+from .._base.system import WRITE_SIZE, real_open
 from .._source import faults
 from . import process
 from .blocks import MOST_AHEAD, Blocks, FileChangedError
@@ -132,12 +132,11 @@ class Stream(io.RawIOBase):
         return self._copy.fileno()
 
     def copy_to(self, file: IO[bytes]) -> None:
-        if isinstance(self.content, bytes):
-            file.write(self.content)
-        else:
-            numbers = self.content.covering(0, self.size)
-            for number in numbers:
-                file.write(self.content.get(number, numbers[number + 1 :]))
+        """The whole file, whatever the position."""
+        blocks: Iterable[bytes] = [self.content] if isinstance(self.content, bytes) else self.content
+        for block in blocks:
+            for at in range(0, len(block), WRITE_SIZE):
+                file.write(memoryview(block)[at : at + WRITE_SIZE])
 
     def close(self) -> None:
         if self._copy:

@@ -26,23 +26,28 @@ def of(found: os.stat_result) -> Attributes:
 
 
 if sys.platform == "linux":
-    _libc = ctypes.CDLL(None, use_errno=True)
-    _CURRENT_FOLDER, _EMPTY_PATH, _FORCE_SYNC, _BASIC_STATS = -100, 0x1000, 0x2000, 0x7FF
+    _libc, _libc_with_gil = ctypes.CDLL(None, use_errno=True), ctypes.PyDLL(None, use_errno=True)
+    _CURRENT_FOLDER, _EMPTY_PATH, _FORCE_SYNC, _DONT_SYNC, _BASIC_STATS = -100, 0x1000, 0x2000, 0x4000, 0x7FF
     _STATX = struct.Struct("=16xI8xH2xQQQ40xqI4xqI")
     _Buffer = ctypes.c_char * 256
     _OPENAT2, _RESOLVE_CACHED = 437, 0x20
 
     def from_server(file: str | int) -> Attributes:
-        """statx with AT_STATX_FORCE_SYNC."""
-        buffer = _Buffer()
         if isinstance(file, int):
-            failed = _libc.statx(file, b"", _FORCE_SYNC | _EMPTY_PATH, _BASIC_STATS, buffer)
-        else:
-            failed = _libc.statx(_CURRENT_FOLDER, os.fsencode(file), _FORCE_SYNC, _BASIC_STATS, buffer)
-        if failed:
+            return _statx(_libc, file, b"", _FORCE_SYNC | _EMPTY_PATH)
+        return _statx(_libc, _CURRENT_FOLDER, os.fsencode(file), _FORCE_SYNC)
+
+    def from_kernel(fd: int) -> Attributes:
+        """What the kernel has at hand. That cannot block on FUSE or NFS, so it is not worth letting go of the GIL."""
+        return _statx(_libc_with_gil, fd, b"", _DONT_SYNC | _EMPTY_PATH)
+
+    def _statx(libc: ctypes.CDLL, fd: int, path: bytes, flags: int) -> Attributes:
+        buffer = _Buffer()
+        if libc.statx(fd, path, flags, _BASIC_STATS, buffer):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         nlink, mode, inode, size, blocks, ctime, ctime_ns, mtime, mtime_ns = _STATX.unpack_from(buffer)
-        return Attributes(nlink, mode, inode, size, blocks, ctime * 10**9 + ctime_ns, mtime * 10**9 + mtime_ns)
+        times = ctime * 10**9 + ctime_ns, mtime * 10**9 + mtime_ns
+        return tuple.__new__(Attributes, (nlink, mode, inode, size, blocks, *times))
 
     def can_ask_server() -> bool:
         """Old kernels, old C libraries and some sandboxes have no statx."""
@@ -61,6 +66,8 @@ else:
 
     def from_server(file: str | int) -> Attributes:
         return of(os.fstat(file) if isinstance(file, int) else os.stat(file))
+
+    from_kernel = from_server
 
     def can_ask_server() -> bool:
         return False

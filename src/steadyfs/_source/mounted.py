@@ -61,7 +61,8 @@ class Mounted(Backend):
         fd = self._open(call)
         try:
             opened = time.monotonic()
-            found = attributes.of(os.fstat(fd))
+            just_asked = self._ask and (self._fresh_names or self._nfs)
+            found = attributes.from_kernel(fd) if just_asked else attributes.of(os.fstat(fd))
             if (call.failure and not self._fresh_names) or _may_be_clipped(found):
                 found = self._current(fd)
             if not modes.S_ISREG(found.mode):
