@@ -105,6 +105,13 @@ def test_min_free_is_kept(cached, small_disk):
     assert 0.48 < shutil.disk_usage(small_disk).free / 2**20 < 0.6
 
 
+def test_a_disk_that_is_below_min_free_from_the_start_is_reported(cached, warned):
+    steadyfs.configure(cache_min_free="99.9%")
+    files = make_files(cached, 3)
+    assert read_all(cached, files) == files
+    assert len(warned()) == 1 and "min_free" in warned()[0]
+
+
 def test_a_read_only_disk(cached, small_disk, warned):
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
     steadyfs.configure(cache_dir=small_disk)

@@ -136,7 +136,9 @@ def test_running_out_of_descriptors_is_waited_out(mount, source):
                 hogs.append(os.dup(1))
         except OSError:
             threading.Timer(0.3, os.close, hogs[:1]).start()
-        print(steadyfs.read_bytes(sys.argv[1]), hogs and [os.close(fd) for fd in hogs[1:]] and steadyfs.stats()["retries"] > 0)
+        data = steadyfs.read_bytes(sys.argv[1])
+        list(map(os.close, hogs[1:]))
+        print(data, steadyfs.stats()["retries"] > 0)
     """
     assert python(script, mount.path / "a").strip() == "b'data' True"
 

@@ -210,7 +210,12 @@ def test_run_keeps_the_users_sitecustomize_and_the_exit_status(cached, tmp_path,
     write(tmp_path / "site" / "sitecustomize.py", b"MINE = 'still here'")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     inner = f"print(open({str(write(cached / 'a', b'data'))!r}, 'rb').raw)"
-    script = f"import subprocess, sys, sitecustomize; print(sitecustomize.MINE, flush=True); subprocess.run([sys.executable, '-c', {inner!r}]); exit(7)"
+    script = f"""if True:
+        import subprocess, sys, sitecustomize
+        print(sitecustomize.MINE, flush=True)
+        subprocess.run([sys.executable, "-c", {inner!r}])
+        sys.exit(7)
+    """
     out = run(cached, "-c", script, expect=7).stdout
     assert "still here" in out and "<steadyfs file" in out
     assert "cannot run" in command("run", "--root", cached, "--", "no-such-program", expect=127).stderr

@@ -210,7 +210,9 @@ def test_mismatched_shapes_inside_tuples_with_a_collate_function_of_the_users():
 
 @pytest.mark.parametrize("size", [4, 1_000_000], ids=["exited unexpectedly", "broken pipe"])
 def test_a_missing_main_guard_is_explained(tmp_path, size):
-    script = f"import steadyfs\nlist(steadyfs.torch.DataLoader([0] * {size}, num_workers=1, multiprocessing_context='spawn'))"
+    script = (
+        f"from steadyfs.torch import *\nlist(DataLoader([0] * {size}, num_workers=1, multiprocessing_context='spawn'))"
+    )
     done = subprocess.run(
         [sys.executable, write(tmp_path / "train.py", script.encode())], capture_output=True, text=True, timeout=100
     )

@@ -83,6 +83,10 @@ class Cache:
             return False
         try:
             while missing := store.add([record]):
+                if store.is_crowded_out():
+                    advice = "Free some space, lower min_free, or set dir under [cache]."
+                    crowded = f"the disk of {printable(self.folder)} has less than min_free left, so it is not caching."
+                    self._job.warn("cache", f"{crowded} {advice}")
                 idle_since = -math.inf if insist else self._right_to_evict(store, record.key)
                 if idle_since is None or len(record.data) > store.max_size:
                     return False

@@ -59,11 +59,16 @@ class Store:
         self.max_size = (disk.free + self.size()) // 2 if settings.max_size is None else settings.max_size
         self.min_free = settings.min_free if isinstance(settings.min_free, int) else int(disk.total * settings.min_free)
         self.pack_size = min(max(self.max_size // 64, PAGE), 1 << 30)
+        self._below_floor = 0
         self._spendable = 0  # bytes that may be written before the disk is looked at again
 
     def size(self) -> int:
         header = self.index.header()
         return header.total if header else sum(found.st_size for found in self.packs.stats().values())
+
+    def is_crowded_out(self) -> bool:
+        """Whether other files leave the cache no room at all."""
+        return self._below_floor > 0 and self._below_floor > self.size()
 
     def is_there(self) -> bool:
         return self.index.file.is_at(self._index_path)
@@ -189,6 +194,7 @@ class Store:
     def _missing_on_disk(self, size: int) -> int:
         if size > self._spendable:
             above = shutil.disk_usage(self.folder).free - self.min_free
+            self._below_floor = -above
             if size > above:
                 return size - above
             self._spendable = min(above // 64, 16 << 20)  # others are writing too
