@@ -107,7 +107,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="steadyfs-demo-") as scratch:
         files = find_images(Path(sys.argv[1]).expanduser() if sys.argv[1:] else draw_shapes(Path(scratch, "shapes")))
         steadyfs.configure(cache_dir=os.path.join(scratch, "cache"), cache_min_free="100MB")
-        options = {"batch_size": 32, "shuffle": True, "num_workers": 2}
+        options = {"batch_size": 32, "shuffle": True}
 
         print("With Image.open and torch's DataLoader:")
         try:
@@ -117,7 +117,7 @@ def main():
 
         print("With steadyfs.open_image and steadyfs.torch.DataLoader:")
         try:
-            train(steadyfs.torch.DataLoader(Pictures(files, steadyfs.open_image), skip_corrupt=20, **options))
+            train(steadyfs.torch.DataLoader(Pictures(files, steadyfs.open_image), num_workers=2, skip_corrupt=20, **options))
         except steadyfs.CorruptImageError as error:
             sys.exit(str(error).strip().splitlines()[-1])
 

@@ -6,6 +6,7 @@ running, and keeps credentials out of programs that are not workers.
 """
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,11 @@ values: dict[str, Any] = {"job": f"{_first.pid}-{time.time_ns()}"}
 on_arrival: list[Callable[[], None]] = []
 
 
-def arrive(handed: dict[str, Any]) -> "_Parcel":
+def arrive(handed: dict[str, Any], environment: dict[str, str] | None = None) -> "_Parcel":
+    if environment is not None:  # a forkserver's is as old as the server
+        for name in _own_variables():
+            del os.environ[name]
+        os.environ.update(environment)
     values.clear()
     values.update(handed)
     for action in on_arrival:
@@ -26,9 +31,13 @@ def arrive(handed: dict[str, Any]) -> "_Parcel":
     return _Parcel()
 
 
+def _own_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("STEADYFS_")}
+
+
 class _Parcel:
     def __reduce__(self) -> tuple[object, ...]:
-        return arrive, (values,)
+        return arrive, (values, _own_variables())
 
 
 multiprocessing.current_process()._config["steadyfs"] = _Parcel()  # type: ignore[attr-defined]
