@@ -117,7 +117,11 @@ def main():
 
         print("With steadyfs.open_image and steadyfs.torch.DataLoader:")
         try:
-            train(steadyfs.torch.DataLoader(Pictures(files, steadyfs.open_image), num_workers=2, skip_corrupt=20, **options))
+            train(
+                steadyfs.torch.DataLoader(
+                    Pictures(files, steadyfs.open_image), num_workers=2, skip_corrupt=20, **options
+                )
+            )
         except steadyfs.CorruptImageError as error:
             sys.exit(str(error).strip().splitlines()[-1])
 

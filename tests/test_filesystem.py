@@ -90,6 +90,8 @@ def test_answers_equal_the_local_file_systems(tree, source, ask):
 def test_brackets_are_part_of_a_name(tree, source):
     fs = steadyfs.filesystem()
     assert fs.cat(f"{tree}/x[1].jpg") == b"bracket"
+    fs.get(f"{tree}/x[1].jpg", "copy.jpg")
+    assert Path("copy.jpg").read_bytes() == b"bracket"
     (source / "x[1].jpg").unlink()
     with pytest.raises(FileNotFoundError):
         fs.cat(f"{tree}/x[1].jpg")
@@ -121,6 +123,12 @@ def test_links_are_followed_but_not_in_circles(tree, source):
     fs = steadyfs.filesystem()
     assert fs.glob(f"{tree}/**/c.jpg") == [f"{tree}/alias/c.jpg", f"{tree}/sub/deep/c.jpg"]
     assert len(list(fs.walk(tree))) == 5
+
+
+def test_a_link_inside_a_linked_folder_is_followed_under_both_names(tree, source):
+    (source / "alias").symlink_to("empty")
+    (source / "empty" / "inner").symlink_to("../sub/deep")
+    assert len(steadyfs.filesystem().glob(f"{tree}/*/inner/c.jpg")) == 2
 
 
 def test_walk_can_be_pruned(tree):

@@ -159,3 +159,14 @@ def test_read_ahead_is_bounded_in_memory(mount, source, monkeypatch):
     assert steadyfs.stats()["read_ahead"] > 30
     assert steadyfs.stats()["bytes_from_source"] == read
     assert budget._total == 0
+
+
+def test_stalled_read_ahead_keeps_no_reader_waiting(mount, source):
+    names = list(make_files(source, 40))
+    steadyfs.read_bytes(mount.path / names.pop())
+    mount.set(stall_ppm=1_000_000, stall_ms=60_000)
+    steadyfs.prefetch(mount.path / name for name in names[1:])
+    until(lambda: mount.counters()["waiting"] >= 16)
+    mount.set(stall_ppm=0)
+    steadyfs.read_bytes(mount.path / names[0])
+    assert steadyfs.stats()["timeouts"] == 0

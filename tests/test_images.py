@@ -222,3 +222,15 @@ def test_an_outage_is_never_called_corruption(mount, source):
     mount.set(hang=1)
     with pytest.raises(steadyfs.SourceUnavailableError):
         image.load()
+
+
+def test_zeroed_bytes_are_read_again_although_truncated_images_are_allowed(mount, source, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    write(source / "a.png", encoded(picture()))
+    mount.set(zero_opens=1)
+    assert [steadyfs.load_image(mount.path / "a.png").tobytes() for _ in range(2)] == [picture().tobytes()] * 2
+
+
+def test_a_files_name_does_not_decide_what_its_error_is(source):
+    with write(source / "closed_eyes.png", b"no").open("rb") as file, pytest.raises(steadyfs.CorruptImageError):
+        steadyfs.open_image(file)

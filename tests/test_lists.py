@@ -60,6 +60,10 @@ def test_the_same_paths_however_it_was_saved(read, text, column, saved):
     assert names == NAMES
 
 
+def test_a_caption_that_opens_a_quote_hides_no_rows_of_a_tab_separated_file(read):
+    assert read(f'path\ttext\n{A}\t"Hi there\n"{B}"\tx\n{C}\ty\n', "path") == NAMES
+
+
 def test_a_first_file_that_is_missing_is_not_taken_for_a_title(read):
     assert read(f"cats/gone away.jpg\n{A}\n") == ["cats/gone away.jpg", A]
     assert read(f"gone.gif\n{A}\n") == ["gone.gif", A]
@@ -82,7 +86,7 @@ def test_a_row_without_its_path_is_reported(read, capsys):
         (f"{A}\n".encode("utf-16"), None, "UTF-16"),
         pytest.param("x" * 2**21, None, "million", id="long line"),
         pytest.param("\0" + "x" * 2**21, None, "million", id="long name"),
-        pytest.param(f'path,n\n{A},1\n"' + "x\n" * 2**17, "path", "not a valid table", id="open quote"),
+        pytest.param(f'path,n\n{A},1\n"' + "x\n" * 9, "path", "never closed", id="open quote"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_the_cause(read, text, column, words):

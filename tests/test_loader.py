@@ -58,6 +58,8 @@ SAMPLING = {
     "subset": lambda ds: {"batch_size": 4, "sampler": data.SubsetRandomSampler(numpy.arange(0, COUNT, 2))},
     "distributed": lambda ds: {"batch_size": 4, "sampler": data.DistributedSampler(ds, 2, 1)},
     "custom batch sampler": lambda ds: {"batch_sampler": datasets.Grouped(COUNT)},
+    "numpy order": lambda ds: {"batch_size": 4, "sampler": numpy.random.default_rng(0).permutation(COUNT)},
+    "keys of a dict": lambda ds: {"batch_size": 4, "sampler": dict.fromkeys(range(COUNT)).keys()},
     "list of batches": lambda ds: {"batch_sampler": [[5, 1], [2], [9, 9, 3], [4], [7]]},
     "unbatched": lambda ds: {"batch_size": None, "shuffle": True},
     "unbatched lists": lambda ds: {"batch_size": None, "sampler": data.BatchSampler(data.RandomSampler(ds), 8, False)},

@@ -74,6 +74,11 @@ def shapes(root):
         "pandas": shape(lambda s, i: f"{s.root}/{s.frame.iloc[i].label}/{s.frame.iloc[i].stem}.jpg", frame=shuffled),
         "pandas by label": shape(lambda s, i: f"{s.root}/{s.frame.loc[i, 'id']}.jpg", frame=shuffled),
         "pandas index": shape(lambda s, i: f"{s.root}/{s.frame.index[i]}.jpg", frame=frame.set_index("stem")),
+        "folder from the name": shape(
+            lambda s, i: f"{s.root}/{s.names[i][:3]}/{s.names[i]}", names=[n.replace("/", "_") for n in NAMES]
+        ),
+        "repeated": shape(lambda s, i: s.paths[i % 117], paths=full[:117]),
+        "beside odd columns": shape(lambda s, i: s.paths[i], weights=torch.full([N], torch.inf), paths=full),
         "numpy": shape(lambda s, i: s.paths[i], paths=numpy.array(full)),
         "numpy bytes": shape(
             lambda s, i: f"{s.root}/{s.table[i, 1].decode()}", table=numpy.array([CLASSES, NAMES], "S").T

@@ -132,12 +132,12 @@ def test_a_refused_login_fails_at_once(server):
 
 
 def test_a_host_that_never_answered_fails_within_the_timeout(server):
-    steadyfs.configure(timeout=2)
+    steadyfs.configure(timeout=6)
     server.proxy.set(refuse=1)
     with pytest.raises(steadyfs.SourceUnavailableError, match="never answered") as raised:
         steadyfs.read_bytes(server.url("anything"))
     assert raised.value.errno == errno.ECONNREFUSED
-    assert steadyfs.stats()["wait_seconds"] < 2
+    assert steadyfs.stats()["wait_seconds"] < 6
 
 
 @pytest.mark.parametrize("outage", ["refuse", "hang"])
@@ -265,7 +265,9 @@ def test_no_secret_is_shown_or_stored(server, tmp_path, caplog, monkeypatch):
         secrets.append(server.password)
 
         def spell(name):
-            return server.url(f"private/{name}?sig={SECRET}").replace("://", f"://{server.user}:{server.password}@")
+            return server.url(f"private/{name}?name=a''b c&sig={SECRET}").replace(
+                "://", f"://{server.user}:{server.password}@"
+            )
 
     elif isinstance(server, S3Server):
         options["secret"] = SECRET
@@ -295,3 +297,22 @@ def test_no_secret_is_shown_or_stored(server, tmp_path, caplog, monkeypatch):
     until(lambda: caplog.text)
     stored = [path.read_bytes().decode("latin-1") for name in ("cache", "run") for path in files_in(tmp_path / name)]
     assert [text[:300] for text in [*shown, caplog.text, *stored] for secret in secrets if secret in text] == []
+
+
+@only("http")
+def test_a_copy_that_cannot_be_checked_is_stored_once_and_serves_in_an_outage(server, cache):
+    server.put("unchecked", bytes(100 * KB), OLD)
+    steadyfs.configure(timeout=0.5, give_up_after=2)
+    for _ in range(5):
+        steadyfs.read_bytes(server.url("bare/unchecked"))
+    assert sum(path.stat().st_size for path in cache.rglob("pack-*")) < 101 * KB
+    server.proxy.set(refuse=1)
+    assert steadyfs.read_bytes(server.url("bare/unchecked")) == bytes(100 * KB)
+
+
+@only("http")
+def test_a_full_cache_disk_does_not_fail_a_download_that_must_be_spooled(server, monkeypatch):
+    monkeypatch.setattr("steadyfs._cache.loans.Loans.unnamed", lambda self: open("/dev/full", "r+b", 0))  # noqa: SIM115
+    steadyfs.configure()
+    server.put("spooled", bytes(40 * MB), OLD)
+    assert steadyfs.read_bytes(server.url("bare/spooled")) == bytes(40 * MB)

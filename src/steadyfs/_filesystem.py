@@ -76,7 +76,7 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if self._inner:
             path = fsspec.get_filesystem_class(self._inner)._strip_protocol(path)
         elif not is_url(path):
-            return absolute(path or ".").replace(os.sep, "/").removesuffix("/.") or "/"
+            return absolute(os.path.expanduser(path) or ".").replace(os.sep, "/").removesuffix("/.") or "/"
         return path.rstrip("/") or path[:1] if "?" not in path else path
 
     def _locate(self, path: str) -> Target:
@@ -241,6 +241,9 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def get(
         self, rpath: Any, lpath: Any, recursive: bool = False, callback: Any = DEFAULT_CALLBACK, **kwargs: Any
     ) -> None:
+        if isinstance(rpath, str) and has_magic(rpath) and self.isfile(rpath):  # a name, and not a pattern
+            into = str(lpath).endswith(("/", os.sep)) or os.path.isdir(lpath)
+            return self.get_file(rpath, os.path.join(lpath, os.path.basename(rpath)) if into else lpath, callback)
         # fsspec's rules decide what goes where. The copies are made afterwards, so that they can overlap.
         copies: list[tuple[str, Any]] = []
         planner: Any = object.__new__(type(self))

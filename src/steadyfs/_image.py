@@ -78,14 +78,23 @@ class _Origin(NamedTuple):
 
 
 def _is_bad_data(error: Exception) -> bool:
-    return not (isinstance(error, OSError) and error.errno is not None) and "closed" not in str(error)
+    closed = isinstance(error, ValueError) and "closed" in str(error)
+    return not closed and not (isinstance(error, OSError) and error.errno is not None)
+
+
+def _looks_zeroed(content: object) -> bool:
+    """JPEG and PNG files end with a marker."""
+    return isinstance(content, bytes) and content.startswith((b"\xff\xd8", b"\x89PNG")) and content.endswith(bytes(512))
 
 
 def _open(origin: _Origin) -> ImageFile.ImageFile:
     assert origin.target is not None
     owner = process.current()
     target = owner.router.relocate(origin.target) if origin.last_chance else origin.target
-    file = _as_file(target, stream.fetch(target, again=origin.last_chance))
+    content = stream.fetch(target, again=origin.last_chance)
+    if ImageFile.LOAD_TRUNCATED_IMAGES and origin.can_read_again() and _looks_zeroed(content):
+        return _open(origin._replace(last_chance=True))  # decoding would not fail, so the copy would stay for good
+    file = _as_file(target, content)
     try:
         image = pillow_open(file, formats=origin.formats)
     except BaseException as error:

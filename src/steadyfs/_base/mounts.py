@@ -1,6 +1,7 @@
 """Which mount a path is on, found without touching any mount that could hang."""
 
 import contextlib
+import io
 import os
 import re
 import select
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .system import real_open, scandir
+from .system import scandir
 
 _NETWORK = re.compile(
     r"nfs.*|cifs|smb.*|ceph|lustre|gpfs|beegfs|wekafs|panfs|pvfs2|orangefs|glusterfs|afs|afpfs|webdav|davfs|dvs|9p"
@@ -50,11 +51,10 @@ class Resolved(NamedTuple):
     links: tuple[tuple[str, str], ...]  # the symlinks that were followed, and their targets
 
 
-def _read_table() -> list[Mount]:
-    if sys.platform == "linux":
-        # psutil leaves out a bind mount's root, without which two containers' /data would look alike.
-        with contextlib.suppress(OSError), real_open("/proc/self/mountinfo", "rb") as table:
-            return [_parse_mountinfo(line) for line in table]
+def _read_table(mountinfo: io.FileIO | None) -> list[Mount]:
+    if mountinfo:  # psutil leaves out a bind mount's root, without which two containers' /data would look alike
+        mountinfo.seek(0)
+        return [_parse_mountinfo(line) for line in mountinfo.readall().splitlines()]
     return [
         Mount(disk.mountpoint, "smb" if "remote" in disk.opts.split(",") else disk.fstype, disk.device, "/", disk.opts)
         for disk in psutil.disk_partitions(all=True)
@@ -75,14 +75,16 @@ class MountTable:
         self._mounts: dict[str, Mount] = {}
         self._read_at = -1e9
         self._changes = None
+        self._watched: io.FileIO | None = None
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                self._watched = real_open("/proc/self/mountinfo", "rb", buffering=0)
+            # Kept open, so that reading the table cannot fail for want of a descriptor.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                self._watched = io.FileIO("/proc/self/mountinfo")
                 self._changes = select.poll()
                 self._changes.register(self._watched, select.POLLPRI)
 
     def __del__(self) -> None:
-        if self._changes is not None:
+        if self._watched:
             self._watched.close()
 
     def current(self) -> dict[str, Mount]:
@@ -91,7 +93,7 @@ class MountTable:
             now = time.monotonic()
             if (self._changes and self._changes.poll(0)) or now - self._read_at > (30 if self._changes else 1):
                 self._read_at = now
-                self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table()}
+                self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table(self._watched)}
             return self._mounts
 
     def has_dropped(self, mount: Mount) -> bool:

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://|(?:[a-z0-9]+::)+[a-z0-9]+://|steady::")
 # Up to the last @ of the authority; a password pasted without escaping may also hold a slash.
 _USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/:@\s]*:(?!\d*/|:)[^@\s]*)@")
-_QUERY = re.compile(r"(://[^?]*)\?([^\s'\"]*=[^\s'\"]*)")
-_WEB_QUERY = re.compile(r"(https?://[^?\s]*)\?([^\s'\"]+)")
+_QUERY = re.compile(r"(://[^?]*)\?\S*=\S*")
+_WEB_QUERY = re.compile(r"(https?://[^?\s]*)\?\S+")
 _HARMLESS_OPTIONS = {"endpoint_url", "host", "region_name", "username"}
 
 
@@ -20,6 +20,8 @@ def redact(text: str) -> str:
     """Remove the user, password and query of each URL in `text`."""
     if "://" not in text:
         return text
+    if text.startswith(("http://", "https://")) and "?" in text.partition(" ")[0]:
+        text = text.partition("?")[0]  # a whole URL, whose query may hold spaces
     return _WEB_QUERY.sub(r"\1", _QUERY.sub(r"\1", _USER.sub("", text)))
 
 

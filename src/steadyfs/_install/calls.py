@@ -1,5 +1,6 @@
 """The stand-ins for `open`, `os.stat` and the like. Each takes the function that it replaces first."""
 
+import errno
 import io
 import os
 import re
@@ -17,7 +18,7 @@ from .roots import Roots
 
 # These catch every OSError, and answer False or leave files out.
 _SWALLOWING_MODULES = ("os", "glob", "genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local", "pathlib._abc")
-_SWALLOWING = re.compile(r"_?walk|_iter\w+|_?select\w+|l?exists|is(file|dir|link|mount)")
+_SWALLOWING = re.compile(r"_?f?walk|_iter\w+|_?select\w+|l?exists|is(file|dir|link|mount)")
 
 
 class Outage(RuntimeError):
@@ -33,7 +34,12 @@ class Calls:
         if target is None or len(args) > 4 or kwargs.get("opener") or not kwargs.get("closefd", True):
             return original(file, mode, *args, **kwargs)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("opener", "closefd")}
-        return _files.open_target(target, mode, *args, **kwargs)
+        try:
+            return _files.open_target(target, mode, *args, **kwargs)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # a pipe or a device
+                raise
+        return original(file, mode, *args, **kwargs)
 
     def open_image(self, original: Callable[..., Any], /, fp: Any, *args: Any, **kwargs: Any) -> Any:
         ours = isinstance(fp.raw if isinstance(fp, io.BufferedReader) else fp, Stream) or self.target(fp)

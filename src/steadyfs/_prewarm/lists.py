@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from .._base.text import is_url, printable
 from .._read import process, tree
@@ -40,9 +40,10 @@ class PathList:
         start = file.peek(4096) if isinstance(file, io.BufferedReader) else b""
         if start.startswith((b"\xff\xfe", b"\xfe\xff", b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise ListError(f"{self._name} is UTF-16 or a workbook; save it as UTF-8 text or CSV")
+        csv.field_size_limit(_LONGEST_LINE)
         text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="")
         try:
-            names = self._between_nuls(text) if b"\0" in start else self._names(self._lines(text))
+            names = self._between_nuls(text) if b"\0" in start and not self._column else self._names(self._lines(text))
             yield from map(self._full, names)
         except csv.Error as error:
             raise ListError(f"{self._name} is not a valid table: {error}") from None
@@ -158,7 +159,7 @@ class _Column:
         self.width = min(widths[len(widths) // 4 :], default=1)  # leaving out a title
 
     def __call__(self, lines: Iterable[str]) -> Iterator[str]:
-        for row in itertools.islice(_rows(lines, self._separator), self._skip, None):
+        for row in itertools.islice(_rows(lines, self._separator, whole=not isinstance(lines, list)), self._skip, None):
             if self._separator == _SPACES and len(row) > self.width > self._at:  # spaces within the path
                 yield " ".join(row[self._at :][: len(row) - self.width + 1])
             elif len(row) > self._at and row[self._at].strip():
@@ -167,10 +168,23 @@ class _Column:
                 yield _Gap(self._separator.join(row))
 
 
-def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+def _rows(lines: Iterable[str], separator: str, whole: bool = False) -> Iterator[list[str]]:
     if separator == _SPACES:
         lines = (re.sub(r"^[ \t]+|[ \t]+(?=[\r\n]*$)", "", line) for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    # Tab-separated files are mostly written without quoting, so a caption may open a quote that it never closes.
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    ended: list[bool] = []
+
+    def watched() -> Iterator[str]:
+        yield from lines
+        ended.append(True)
+
+    for row in csv.reader(watched(), delimiter=separator, skipinitialspace=True, quoting=quoting):
+        if separator == "\t":
+            row = [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in row]
+        elif whole and ended:  # the file ran out within the row
+            raise csv.Error(f"a quote is never closed, in the row that begins with {printable(row[0][:100])}")
+        yield row
 
 
 def _whole_lines(lines: Iterable[str]) -> Iterator[str]:

@@ -78,7 +78,7 @@ def filtered(paths: Iterable[str], include: Iterable[str], exclude: Iterable[str
 
     def matcher(patterns: Iterable[str]) -> Callable[[str], object] | None:
         ends = [pattern + "*" * pattern.endswith("/") for pattern in patterns]
-        regexes = [fnmatch.translate(form) for end in ends for form in (end, f"*/{end}")]
+        regexes = [fnmatch.translate(form) for end in ends for form in (end, "*" + "/" * (end[:1] != ".") + end)]
         return re.compile("|".join(regexes), re.IGNORECASE).match if regexes else None
 
     if included := matcher(include):

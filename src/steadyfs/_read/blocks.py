@@ -60,7 +60,7 @@ class Blocks:
             return block
 
     def close(self) -> None:
-        if self._owner is process.current():
+        if process.is_current(self._owner):
             for call in self._coming.values():
                 call.cancel()
         self._coming, self._kept = {}, {}

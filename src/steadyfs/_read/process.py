@@ -48,6 +48,11 @@ def current() -> Process:
     return _current or _build()
 
 
+def is_current(owner: Process) -> bool:
+    """For finalisers, which may run on any thread and so must not build one."""
+    return owner is _current
+
+
 def unless_building() -> Process | None:
     """For the functions that `install` replaces, which building a process calls too."""
     if _current is None and (_builder == threading.get_ident() or threading.current_thread().name == "steadyfs"):

@@ -111,7 +111,8 @@ class Reader:
         if not target.route.cached:
             return self._fetch(target, source, block, insist, call)
         cache, key = self._cache, key_of(_name(target, block))
-        claim, rejected, pause = None, None, 0.001
+        claim, rejected, pause, waited = None, None, 0.001, False
+        overtaking = call.runners > 1  # it must not wait for the claim of the attempt that it races
         try:
             while True:
                 entry = None if call.distrust else cache.find(key)
@@ -120,11 +121,14 @@ class Reader:
                     if got:
                         return got
                     rejected = entry[:5]
-                # An attempt that overtakes another does not wait for that one's claim.
-                if claim or call.runners > 1:
+                if claim and waited:  # the last holder kept nothing, so taking turns would save nothing
+                    claim.release()
+                    claim, overtaking = None, True
+                if claim or overtaking:
                     return self._fetch(target, source, block, insist, call)
                 claim = cache.claim(key)  # and then look once more: its last holder may have just finished
                 if not claim:
+                    waited = True
                     if call.over:
                         raise Cancelled
                     time.sleep(pause := min(pause * 1.3, 0.05))
@@ -138,19 +142,24 @@ class Reader:
         if holds == math.inf or (holds and self._cache.checked_since(entry, now - holds)):
             return self._load(key, entry)
         try:
-            same = entry.version and source.check(call) == entry.version
+            same = source.check(call) == entry.version != 0
         except Exception as error:
             if not call.over and not source.passes(error, call):
                 self._cache.drop(entry)
             raise
         if not same:
-            self._cache.drop(entry)
+            if entry.version:  # one that cannot be checked stays until it is fetched again, to serve in an outage
+                self._cache.drop(entry)
             return None
         noted = not holds and entry.checked >= max(self._job.started, now - _STAMP_EVERY)
         return self._load(key, entry, checked=0 if noted else now)
 
     def _fetch(self, target: Target, source: Source, block: Block | None, insist: bool, call: Call[Got]) -> Got:
         content, record = self._from_source(target, source, block, call)
+        if record and not record.version and (entry := self._cache.find(record.key)):
+            if not entry.version and self._cache.load(record.key, entry, record.checked) == record.data:
+                return Got(content, False)
+            self._cache.drop(entry)
         return Got(content, False, record is not None and self._cache.keep(record, insist))
 
     def _from_source(

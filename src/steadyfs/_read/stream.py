@@ -103,17 +103,17 @@ class Stream(io.RawIOBase):
             data = self._copy.read(len(view))
             view[: len(data)] = data
             return len(data)
-        end, done = min(self._position + len(view), self.size), 0
-        while self._position < end:
+        at, end = self._position, min(self._position + len(view), self.size)
+        while at < end:
             if isinstance(self.content, bytes):
-                part = memoryview(self.content)[self._position : end]
+                part = memoryview(self.content)[at:end]
             else:
-                number, offset = divmod(self._position, BLOCK_SIZE)
-                block = self.content.get(number, self.content.covering(self._position, end)[1:])
-                part = memoryview(block)[offset : offset + end - self._position]
-            view[done : done + len(part)] = part
-            done += len(part)
-            self._position += len(part)
+                number, offset = divmod(at, BLOCK_SIZE)
+                block = self.content.get(number, self.content.covering(at, end)[1:])
+                part = memoryview(block)[offset : offset + end - at]
+            view[at - self._position :][: len(part)] = part
+            at += len(part)
+        done, self._position = at - self._position, at  # only now, so that a read that failed can be repeated
         return done
 
     def readall(self) -> bytes:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ K = TypeVar("K")
 Locate = Callable[[str], Target]
 _AT_ONCE = 64
 _FOLDERS_AT_ONCE = 32
+_MOST_VISITS = 100
 
 
 class Pending:
@@ -115,7 +116,7 @@ class Descent:
         self._locate = locate
         self._maxdepth = maxdepth
         self._identities: dict[str, object] = {}
-        self._followed: set[tuple[object, str]] = set()
+        self._followed: Counter[tuple[object, str]] = Counter()
 
     def __call__(self, path: str, item: Item, depth: int) -> bool:
         if self._maxdepth is not None and depth >= self._maxdepth:
@@ -127,10 +128,9 @@ class Descent:
             self._identities[path] = None
             return not inside_link
         above = [self._identity(folder) for folder in _ancestors(path)]
-        # Following each link once keeps folders that all link to each other from being walked in every order.
-        first_time = (above[0], item.name) not in self._followed
-        self._followed.add((above[0], item.name))
-        return first_time and self._identity(path) not in above
+        # Without a limit, folders that all link to each other would be walked in every possible order.
+        self._followed[above[0], item.name] += 1
+        return self._followed[above[0], item.name] <= _MOST_VISITS and self._identity(path) not in above
 
     def _identity(self, folder: str) -> object:
         if folder not in self._identities:

@@ -47,7 +47,7 @@ class Call(Generic[T]):
         self.parts: dict[tuple[object, int], Any] = {}
         self.done = threading.Lock()
         self.done.acquire()
-        self._most_parts = 0
+        self._furthest = 0
         self._unfinished = [True]
 
     def stir(self) -> None:
@@ -65,8 +65,12 @@ class Call(Generic[T]):
         """Hold on to data that no later attempt has to read again."""
         self.stir()
         self.parts.setdefault(key, part)
-        if len(self.parts) > self._most_parts:  # starting over on a file that keeps changing is no progress
-            self._most_parts, self.failing_since = len(self.parts), 0.0
+        self.reach(len(self.parts))
+
+    def reach(self, extent: int) -> None:
+        """Getting further than any attempt before is progress. Starting over on a file that keeps changing is not."""
+        if extent > self._furthest:
+            self._furthest, self.failing_since = extent, 0.0
 
     def drop_parts(self, but_for: object) -> None:
         for key in list(self.parts):

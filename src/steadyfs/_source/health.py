@@ -109,7 +109,10 @@ class Health:
             return
         self.state[_PROBED] = now
         self._probes.append(now)
-        start_thread(self._run_probe, about, now)
+        try:
+            start_thread(self._run_probe, about, now)
+        except RuntimeError:  # no thread is to be had just now
+            self._probes.remove(now)
 
     def _run_probe(self, about: Call[Any], began: float) -> None:
         try:

@@ -207,7 +207,10 @@ def _read_in_parts(fd: int, start: int, end: int, version: Version, call: Call[A
     threads = []
     try:
         for stretch in others:
-            threads.append(start_thread(read_stretch, stretch))
+            try:
+                threads.append(start_thread(read_stretch, stretch))
+            except RuntimeError:  # no more threads are to be had
+                first += stretch
         read_stretch(first)
     finally:
         for thread in threads:

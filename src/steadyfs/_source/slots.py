@@ -15,6 +15,7 @@ _LOAD = _BEATS + 8 * MOST_OPEN
 SIZE = _LOAD + 8 * load.NUMBERS
 
 _POLL = 0.001  # another process's release cannot wake us
+_STALLED_AFTER = 1.0
 _STOPPED_AFTER = 3.0  # seconds without a heartbeat, at least
 _FORGET_LOAD_AFTER = 60
 
@@ -94,7 +95,9 @@ class Slots:
         if idle and memory.find(b"\1", _BUSY, _GENERATIONS) < 0:
             state[_TURNOVER] = now
             self._load.restart()
-        end = _BUSY + min(call.policy.max_open, self._load.limit)
+        # Requests that are stalled put no load on the server, so they keep no reader from the rest of max_open.
+        stalled = call.urgent and now - state[_TURNOVER] > _STALLED_AFTER
+        end = _BUSY + min(call.policy.max_open, MOST_OPEN if stalled else self._load.limit)
         at = memory.find(b"\0", _BUSY, end)
         while at >= 0:
             slot = at - _BUSY

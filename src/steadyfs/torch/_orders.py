@@ -41,12 +41,11 @@ class Orders:
         # Not a generator: a sampler's own __iter__ may draw random numbers, and must run exactly when torch's would.
         self._epoch += 1
         sampler = self._sampler
-        if type(sampler) is not data.BatchSampler:
+        if getattr(type(sampler), "__iter__", None) is not data.BatchSampler.__iter__:
             tap = _Tap(sampler)
             return self._orders(self._epoch, iter(tap), tap.preview())
         tap = _Tap(sampler.sampler)
-        size, drop_last = sampler.batch_size, sampler.drop_last
-        real, preview = (iter(data.BatchSampler(indices, size, drop_last)) for indices in (tap, tap.preview()))
+        real, preview = (data.BatchSampler.__iter__(_Over(sampler, part)) for part in (tap, tap.preview()))
         return self._orders(self._epoch, real, preview)
 
     def _orders(self, epoch: int, real: Iterator[Any], preview: Iterator[Any]) -> Iterator[Order]:
@@ -65,8 +64,9 @@ class Orders:
                 samples += len(batch)
             # torch deals batches to the workers in turn.
             notices, unsent[number % self._workers] = unsent[number % self._workers], []
-            samples -= len(coming[0][1]) if coming else 0
-            if not (coming and coming.popleft() and self._in_order):
+            announced = coming.popleft()[1] if coming else []
+            samples -= len(announced)
+            if len(announced) != len(indices) or not self._in_order:
                 notices.insert(0, self._notice(number, indices))
             yield epoch, number, drawn, notices
 
@@ -79,6 +79,16 @@ def _as_paths(files: Any) -> list[str]:
     return [os.fsdecode(file) for file in several]
 
 
+class _Over:
+    """The user's batch sampler, over other indices."""
+
+    def __init__(self, batch_sampler: Any, sampler: Iterable[Any]) -> None:
+        self._batch_sampler, self.sampler = batch_sampler, sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batch_sampler, name)
+
+
 class _Tap:
     """Iterates over a sampler exactly as torch would, and shows what is to come where looking changes nothing."""
 
@@ -88,7 +98,10 @@ class _Tap:
 
     def __iter__(self) -> Iterator[Any]:
         real = iter(self._sampler)
-        if isinstance(real, _COPYABLE):
+        if isinstance(real, _COPYABLE) or (type(self._sampler).__name__, type(real).__name__) == (
+            "ndarray",
+            "iterator",
+        ):
             self._twin = (item for item in copy.copy(real) if not isinstance(item, Iterator))
         elif _is_decided_by_first_draw(self._sampler):
             real, twin = itertools.tee(real)
@@ -102,10 +115,12 @@ class _Tap:
 
 
 def _is_decided_by_first_draw(sampler: Any) -> bool:
-    method = type(sampler).__iter__
+    method: Any = getattr(type(sampler), "__iter__", None)
     if method is data.RandomSampler.__iter__:
         # Without a generator of the user's, it seeds a private one.
         return sampler.generator is None or not (sampler.replacement or len(sampler) > len(sampler.data_source))
     if method in (data.SubsetRandomSampler.__iter__, data.WeightedRandomSampler.__iter__):
         return True
-    return "lightning" in method.__module__ and method.__qualname__ == "DistributedSamplerWrapper.__iter__"
+    return (
+        "lightning" in getattr(method, "__module__", "") and method.__qualname__ == "DistributedSamplerWrapper.__iter__"
+    )

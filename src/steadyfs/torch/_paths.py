@@ -107,7 +107,7 @@ class _Rule:
     def path(self, keys: Keys) -> str | None:
         try:
             return "".join([part if isinstance(part, str) else part(keys) for part in self.parts])
-        except (LookupError, TypeError, ValueError, AttributeError):  # this sample's row has another shape
+        except Exception:  # this sample's row has another shape; a guess must never fail a run
             return None
 
     def score(self, right: bool) -> bool:
@@ -142,7 +142,7 @@ class _Field(NamedTuple):
         get = self.get
         try:
             return _Field(lambda keys: step(get(keys)), [step(value) for value in self.values])
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except Exception:
             return None
 
 
@@ -205,6 +205,8 @@ def _tables(layers: list[Any]) -> list[Callable[[Any], Any]]:
             tables.append(lambda key, labels=value: labels[operator.index(key)])
         elif indexer := _indexer(value):
             tables.append(indexer)
+            if type(value) is list and value:  # a data set that repeats its files
+                tables.append(lambda key, items=value: items[key % len(items)])
             if isinstance(value, dict | list | tuple) and len(value) <= _MOST_FILES:
                 inside = list(value.values() if isinstance(value, dict) else value)
         else:
@@ -271,8 +273,11 @@ def _texts(field: _Field, paths: list[str]) -> Iterator[_Field | None]:
     yield field.then(str.strip)
     for up in (2, 3):
         yield field.then(lambda value, up=up: value.replace("\\", "/").split("/")[-up])  # type: ignore[misc]
-    for word in (0, -1):  # a line of a list, as in "path label"
-        yield field.then(lambda value, word=word: value.split()[word])  # type: ignore[misc]
+    for at in range(3):
+        # A line of a list, as in "path label"; a folder named after the start of the name, as in ImageNet or by hash.
+        yield field.then(lambda value, at=at: value.split()[at])  # type: ignore[misc]
+        yield field.then(lambda value, at=at: value.split("_")[at])  # type: ignore[misc]
+        yield field.then(lambda value, at=at: value[at] if len(value) > 8 else "")  # type: ignore[misc]
 
 
 def _shared_start(values: list[str]) -> int:

@@ -29,7 +29,7 @@ def root_of(url: str) -> str:
 
 
 def endpoint(url: str, options: Mapping[str, Any]) -> str:
-    """What else, beside the URL, decides which bytes it names. Never a credential, which may be rotated."""
+    """What else, beside the URL, decides which bytes it names. Options that we do not know are only hashed."""
     if _TUNED.get(url.partition("://")[0]) != "s3":
         return f"{token(sorted(options.items())):x}" if options else ""
     from fsspec.config import conf

@@ -1,6 +1,7 @@
 """Collecting a download: resumed after a fault while the version holds, and spilled to disk if it is large."""
 
 import errno
+import tempfile
 from typing import IO, Any
 
 from .. import faults
@@ -61,12 +62,23 @@ class Body:
         if chunk and self._resumable:
             self._call.keep((self._version.token, self.position), chunk)
         self.position += len(chunk)
+        self._call.reach(self.position)
         self._chunks.append(chunk)
         if self.position - self._start > WHOLE_LIMIT:
-            self._file = self._file or self._spool()
-            self._file.writelines(self._chunks)
-            self._chunks.clear()
+            self._spill()
         return not self._span or self.position != self.end
+
+    def _spill(self) -> None:
+        failed_before = bool(self._call.failure and self._call.failure.errno == errno.ENOBUFS)
+        try:
+            self._file = self._file or (tempfile.TemporaryFile() if failed_before else self._spool())  # noqa: SIM115
+            self._file.writelines(self._chunks)
+            self._file.flush()
+        except OSError as error:
+            words = f"No temporary file can hold it ({error.strerror})"
+        else:
+            return self._chunks.clear()
+        raise faults.failure(errno.ENOBUFS, words)  # the cache's disk is full; the next attempt uses another
 
     def shrunk(self) -> Fetched:
         """The server says that the file ends before the range that was asked for: it is another version."""
@@ -82,6 +94,4 @@ class Body:
             self._version = self._version._replace(size=self.position)
         elif self.position != self.end:
             raise faults.failure(errno.EIO, f"Got {self.position} bytes of {self._version.size}")
-        if self._file:
-            self._file.flush()
         return Fetched(self._version, self._file or b"".join(self._chunks))

@@ -12,6 +12,7 @@ from .. import faults
 _SERVER_FAULT = getattr(errno, "EREMOTEIO", errno.EIO)
 # By class name, so that no library has to be imported to recognise its errors.
 _BY_CLASS = {
+    "TooManyRedirects": errno.ELOOP,
     "NoCredentialsError": errno.EACCES,
     "PartialCredentialsError": errno.EACCES,
     "BadHostKeyException": errno.EACCES,
@@ -81,6 +82,8 @@ def _by_system(error: BaseException) -> int:
     if isinstance(error, socket.gaierror):
         return errno.EHOSTUNREACH
     if isinstance(error, ssl.SSLError):  # its errno is OpenSSL's
+        if "WRONG_VERSION_NUMBER" in str(error) or "record layer failure" in str(error):  # not a TLS port
+            return errno.ECONNREFUSED
         return errno.EACCES if isinstance(error, ssl.SSLCertVerificationError) else errno.ECONNRESET
     if "SSHException" in _class_names(error) and _SSH_REFUSAL.search(str(error)):
         return errno.EACCES

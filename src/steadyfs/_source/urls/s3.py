@@ -76,9 +76,11 @@ class Store(replies.Store):
         try:
             reply = await fs._call_s3("get_object", **address, **fs.req_kw, **({"Range": span} if span else {}))
         except OSError as error:
-            if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
-                return body.shrunk()
-            raise
+            if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") != "InvalidRange":
+                raise
+            reply = None
+        if reply is None:
+            return body.shrunk()
         try:
             offset, size = replies.extent(reply.get("ContentRange"), reply.get("ContentLength"))
             if body.begin(_version(reply, size), offset, by_range=True):
