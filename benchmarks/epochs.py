@@ -133,7 +133,7 @@ def conditions():
     yield case("20 ms a round trip", knobs={"latency_us": 20_000})
     yield case("5% of round trips fail with errno 121", knobs={"error_ppm": 50_000})
     yield case("Room for half the data", reader=partial(steady, cache_max_size="105MB"))
-    yield case("A local folder, against torch's loader", local=True, kinds=tuple(COUNTS))
+    yield case("A local folder, `Image.open` in both loaders", reader=pillow, local=True, kinds=tuple(COUNTS))
 
 
 def measure(case, kind, names, folder, scratch):

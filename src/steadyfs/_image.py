@@ -44,7 +44,10 @@ def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None
         raise TypeError("formats must be a list or tuple")
     if not isinstance(fp, str | bytes | os.PathLike):
         raw = getattr(fp, "raw", fp)
-        return _open_file_object(fp, formats, raw.target if isinstance(raw, stream.Stream) else None)
+        if not isinstance(raw, stream.Stream):
+            return _open_file_object(fp, formats, None)
+        in_memory = isinstance(raw.content, bytes) and not raw.closed  # then Pillow need not read it piecemeal
+        return _open_file_object(io.BytesIO(raw.content) if in_memory else fp, formats, raw.target)  # type: ignore[arg-type]
     target = process.current().router.locate(fp)
     filename = os.fspath(fp) if target.route.mount else target.shown
     return _open(_Origin(target, filename, formats))
@@ -82,9 +85,11 @@ def _is_bad_data(error: Exception) -> bool:
     return not closed and not (isinstance(error, OSError) and error.errno is not None)
 
 
-def _looks_zeroed(content: object) -> bool:
-    """JPEG and PNG files end with a marker."""
-    return isinstance(content, bytes) and content.startswith((b"\xff\xd8", b"\x89PNG")) and content.endswith(bytes(512))
+def _may_hide_zeros(content: object) -> bool:
+    """JPEG and PNG files end with a marker. Where decoding may not fail, a zeroed copy would stay for good."""
+    if not (ImageFile.LOAD_TRUNCATED_IMAGES and isinstance(content, bytes)):
+        return False
+    return content.startswith((b"\xff\xd8", b"\x89PNG")) and content.endswith(bytes(512))
 
 
 def _open(origin: _Origin) -> ImageFile.ImageFile:
@@ -92,8 +97,8 @@ def _open(origin: _Origin) -> ImageFile.ImageFile:
     owner = process.current()
     target = owner.router.relocate(origin.target) if origin.last_chance else origin.target
     content = stream.fetch(target, again=origin.last_chance)
-    if ImageFile.LOAD_TRUNCATED_IMAGES and origin.can_read_again() and _looks_zeroed(content):
-        return _open(origin._replace(last_chance=True))  # decoding would not fail, so the copy would stay for good
+    if origin.can_read_again() and _may_hide_zeros(content):
+        return _open(origin._replace(last_chance=True))
     file = _as_file(target, content)
     try:
         image = pillow_open(file, formats=origin.formats)
@@ -108,6 +113,8 @@ def _open_file_object(file: IO[bytes], formats: Formats, target: Target | None) 
     if isinstance(file, io.TextIOBase):
         return pillow_open(file)  # for its error
     origin = _Origin(target, "", formats, shown=str(getattr(file, "name", file)))
+    if isinstance(file, io.BytesIO) and origin.can_read_again() and _may_hide_zeros(file.getvalue()):
+        return _open(origin._replace(last_chance=True))
     try:
         image = pillow_open(file, formats=formats)
     except BaseException as error:

@@ -1,5 +1,8 @@
 """Daemon threads for one source. ThreadPoolExecutor would hang the process's exit behind a stuck call."""
 
+import contextlib
+import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +21,7 @@ class Pool:
     def __init__(self, run: Callable[[Call[Any]], None], width: int) -> None:
         self._widest = width
         self.width = min(width, _NARROWEST)  # threads for background calls
-        self.pace = 4000  # calls a second: about what one process can finish beside decoding
+        self.pace = 3000  # calls a second: about what one process can finish beside decoding
         self._quickest = 0.0
         self.last_taken = 0.0
         self._run = run
@@ -70,6 +73,10 @@ class Pool:
         self._waking = True
 
     def _work(self) -> None:
+        if sys.platform == "linux":
+            # When its answer comes, a batch thread waits its turn, and does not push aside one that holds the GIL.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         bell = threading.Lock()
         bell.acquire()
         woken, background = True, False

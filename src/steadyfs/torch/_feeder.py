@@ -16,7 +16,7 @@ from . import _explain
 from ._orders import Notice, Order, members
 from ._paths import PathFinder
 
-_UNPROVEN = 32  # samples to read ahead on a rule that has not yet been right
+_UNPROVEN = 64  # samples to read ahead on a rule that has not yet been right
 _CHECK_EVERY = 8  # samples between looks at whether a rule also predicts files that are never read
 _NO_RULE = (
     "the loader cannot tell which files {}'s samples will read, so it waits for each in turn. "
@@ -134,6 +134,7 @@ class _Plan:
         self._unread: set[bytes] = set()
         self._number = self._done = 0  # the current batch, and how many of its samples have been read
         self._given = False
+        self._knows_nothing = not finder.has_rules
         self._began, self._waited = time.monotonic(), 0.0
 
     def __del__(self) -> None:
@@ -158,6 +159,9 @@ class _Plan:
         """Call the data set, and see which files each of `indices` read."""
         reader = self._owner.reader
         seen: list[Target] = []
+        if early := self._knows_nothing and len(indices) == 1:
+            self._knows_nothing = False
+            seen = _Announcing(lambda target: self._learn_early(indices[0], target))
         reader.seen, waited = seen, reader.waited
         try:
             result = get(key)
@@ -166,7 +170,7 @@ class _Plan:
             self._done += len(indices)
         if len(seen) == 1 == len(indices):  # nearly every sample, so it is kept short
             files, (target,) = [seen], seen
-            if not target.route.source and not self.finder.has_rules:
+            if early or (not target.route.source and not self.finder.has_rules):
                 return result, files
             if target.name in self._unread and self._done % _CHECK_EVERY and self.finder.is_proven:
                 self._unread.remove(target.name)
@@ -183,6 +187,13 @@ class _Plan:
             if any(changed):
                 self._replan()
         return result, files
+
+    def _learn_early(self, index: Any, target: Target) -> None:
+        """From the first file as it is asked for, so that the next ones are fetched while it is."""
+        if not self._given and self.finder.observe(index, _spellings([target])):
+            self._done += 1
+            self._replan()
+            self._done -= 1
 
     def _replan(self) -> None:
         before, self._hinted = self._hinted, {}
@@ -212,6 +223,18 @@ class _Plan:
         if self._waited > max(0.5, (time.monotonic() - self._began) / 4) and self.finder.is_lost:
             self._owner.job.warn("no rule", _NO_RULE.format(type(self.finder.dataset).__name__))
             self._waited = 0
+
+
+class _Announcing(list[Target]):
+    """Tells of its first item as that is added."""
+
+    def __init__(self, announce: Callable[[Target], None]) -> None:
+        self._announce = announce
+
+    def append(self, target: Target) -> None:
+        super().append(target)
+        if self[0] is target and target.route.source:
+            self._announce(target)
 
 
 def _spellings(targets: list[Target]) -> list[str]:
