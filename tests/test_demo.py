@@ -16,7 +16,7 @@ def demo(*arguments):
 
 def test_the_plain_reader_dies_and_steadyfs_finishes():
     plain, steady = demo().stdout.split("With steadyfs.open_image")
-    assert "died: OSError: [Errno 121]" in plain
+    assert "died: [Errno 121]" in plain
     assert "epoch 2: 900 images" in steady and "retries: 0" not in steady
 
 

@@ -27,7 +27,7 @@ def export():
 
 def seen_through(kind, export):
     folder = Path(os.environ["NFS_MOUNTS"], kind, export.name)
-    os.listdir(folder)
+    until(lambda: os.path.isdir(folder), 60)  # after an outage, a soft mount fails until TCP tries again
     return folder
 
 
