@@ -84,6 +84,19 @@ def test_a_rewrite_in_mid_read_gives_one_version(mount, source, old, new):
     assert steadyfs.read_bytes(mount.path / "a") == b"n" * new
 
 
+def test_a_small_file_that_is_replaced_between_its_lookup_and_its_open_is_not_clipped(mount, source):
+    steadyfs.read_bytes(mount.path / write(source / "first", b"x").name)
+    write(source / "a", b"o" * 100)
+    time.sleep(2.1)  # so that it does not look recently changed
+    mount.reset_counters()
+    mount.set(stall_trip=2, stall_ms=60)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(steadyfs.read_bytes, mount.path / "a")
+        until(lambda: mount.counters()["opens"])
+        replace(source / "a", b"n" * 200)
+        assert read.result() in (b"o" * 100, b"n" * 200)
+
+
 def test_reads_beside_a_busy_writer_are_whole(mount, source):
     write(source / "a", bytes(300 * KB))
     stop = threading.Event()

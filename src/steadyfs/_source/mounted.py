@@ -1,4 +1,4 @@
-"""The backend for a mounted file system, on raw system calls: a fetch is open, fstat, read and close."""
+"""The backend for a mounted file system, on raw system calls: a fetch is open, stat, read, stat and close."""
 
 import contextlib
 import errno
@@ -26,7 +26,6 @@ _NO_INODES = (*_CHECKED_BY_OPENING, "fuse.gcsfuse", "fuse.rclone", "fuse.goofys"
 # These have been seen to report a file that exists as missing.
 _LOSES_FILES = ("fuse.s3fs", "fuse.drive", "fuse.google-drive-ocamlfuse", "cifs", "smb")
 
-_ONE_TRIP = 128 << 10  # what FUSE reads in one request
 _PART = 256 << 10
 _STREAMS = 8
 
@@ -60,7 +59,6 @@ class Mounted(Backend):
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
         fd = self._open(call)
         try:
-            opened = time.monotonic()
             just_asked = self._ask and (self._fresh_names or self._nfs)
             found = attributes.from_kernel(fd) if just_asked else attributes.of(os.fstat(fd))
             if (call.failure and not self._fresh_names) or _may_be_clipped(found):
@@ -70,16 +68,14 @@ class Mounted(Backend):
             if self._fresh_names is None:
                 self._learn(call.path)
             call.stir()
-            version, recent = self._settle(found)
+            version = self._settle(found)
             if span is None and found.size > WHOLE_LIMIT:
                 return Fetched(self._confirm(fd, version), None)
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
             call.make_room(end - start)
             data = _read(fd, start, end) if end - start <= _PART else _read_in_parts(fd, start, end, version, call)
-            # One prompt request for a file that has long been at rest cannot mix two versions.
-            at_rest = self._fresh_names and not recent and time.monotonic() - opened < 0.1
-            if not (at_rest and span is None and end <= _ONE_TRIP and "max_read" not in self._mount.options):
-                self._confirm(fd, version)
+            # Even a file that came in one request may have been replaced since its size was looked up.
+            self._confirm(fd, version)
             return Fetched(version, data)
         finally:
             descriptors.release(fd)
@@ -147,15 +143,14 @@ class Mounted(Backend):
     def _token(self, found: Attributes) -> int:
         return xxh3_64_intdigest(b"%d %d %d %d" % (found.inode * self._inodes, found.size, *found[-2:])) or 1
 
-    def _settle(self, found: Attributes) -> tuple[Version, bool]:
-        """The version, and whether it is recent. A change within one tick of the last would not move the times."""
+    def _settle(self, found: Attributes) -> Version:
+        """A change within one tick of the last would not move the times."""
         stamp_ns = max(found.ctime_ns, found.mtime_ns) if sys.platform == "win32" else found.ctime_ns or found.mtime_ns
         stamp, fine = stamp_ns / 1e9, stamp_ns % 10**9 != 0
         settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if fine else ServerClock.COARSE_TICK)
-        recent = not settled or time.time() - stamp < ServerClock.COARSE_TICK
         if fine and not settled:
             time.sleep(ServerClock.FINE_TICK)  # what is read after this holds every change of that tick
-        return Version(self._token(found), found.size, stamp_ns > 0 and (settled or fine)), recent
+        return Version(self._token(found), found.size, stamp_ns > 0 and (settled or fine))
 
     def _confirm(self, fd: int, version: Version) -> Version:
         if self._token(self._current(fd)) != version.token:
