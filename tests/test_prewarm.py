@@ -249,5 +249,5 @@ json.dump(steadyfs.stats(), open(f"rank{{os.environ['RANK']}}.json", "w"))
         )
     for node in nodes:
         finish(node)
-    assert mount.counters()["bytes_read"] == 2 * 50 * 20 * KB
+    assert mount.counters()["opens"] == 2 * 50  # not bytes: these two nodes share one kernel, and its page cache
     assert [json.loads((tmp_path / f"work/rank{rank}.json").read_text())["hits"] for rank in range(4)] == [50] * 4

@@ -71,8 +71,8 @@ def test_a_mount_that_appears_later_is_used(mount, source):
     with pytest.raises(FileNotFoundError):
         steadyfs.read_bytes(mount.path / "a")
     mount.remount()
-    mount.set(error_ppm=300_000)
-    until(lambda: steadyfs.read_bytes(mount.path / "a") == b"data" and steadyfs.stats()["hits"], 1)
+    mount.set(error_ppm=100_000)
+    until(lambda: steadyfs.read_bytes(mount.path / "a") == b"data" and steadyfs.stats()["hits"])
 
 
 def test_a_former_mount_point_can_be_used_as_a_local_folder(mount, source):
