@@ -4,6 +4,7 @@ import os
 import pytest
 
 import steadyfs
+from steadyfs._source.mounted import Mounted
 
 from .rigs import fuse_mount
 from .support import ROOT, new_job
@@ -72,6 +73,14 @@ def make_mount():
 @pytest.fixture
 def mount(make_mount, source):
     return make_mount(source)
+
+
+@pytest.fixture(params=["changed lately", "taken to be at rest"])
+def both_ways_of_reading(request, monkeypatch):
+    """Small files at rest are read in one request. That must be right even if a server's clock makes all seem so."""
+    if request.param == "taken to be at rest":
+        settle = Mounted._settle
+        monkeypatch.setattr(Mounted, "_settle", lambda self, found: (settle(self, found)[0], True))
 
 
 @pytest.fixture

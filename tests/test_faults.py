@@ -34,7 +34,7 @@ def test_a_fifth_of_round_trips_fail(mount, source, code):
     assert_nothing_left()
 
 
-def test_a_fifth_of_opens_end_early(mount, source):
+def test_a_fifth_of_opens_end_early(mount, source, both_ways_of_reading):
     files = make_files(source, 100, 100 * KB) | make_files(source, 10, 2 * MB, prefix="sub/")
     mount.set(short_ppm=200_000)
     assert read_all(mount, files) == files
@@ -44,9 +44,9 @@ def test_a_fifth_of_opens_end_early(mount, source):
 
 
 @pytest.mark.parametrize("size", [1, 4096, 100 * KB, 700 * KB])
-def test_one_readers_failure_does_not_clip_anothers_file(mount, source, size):
+def test_one_readers_failure_does_not_clip_anothers_file(mount, source, size, both_ways_of_reading):
     # A failed read makes the kernel shrink its idea of the file's size, for every process.
-    steadyfs.configure(use_cache=False)
+    steadyfs.configure(cache_max_size="1kB")
     data = write(source / "a", random.Random(0).randbytes(size)).read_bytes()
     mount.set(error_ppm=150_000, latency_us=100)
     with ThreadPoolExecutor(8) as pool:
@@ -153,7 +153,7 @@ def test_a_plain_path_is_literal(mount, source, name, monkeypatch):
     assert steadyfs.stats()["misses"] == 1
 
 
-def test_an_empty_file(mount, source):
+def test_an_empty_file(mount, source, both_ways_of_reading):
     write(source / "empty", b"")
     assert [steadyfs.read_bytes(mount.path / "empty") for _ in range(2)] == [b"", b""]
     assert steadyfs.stats()["hits"] == 1

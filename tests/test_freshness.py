@@ -27,7 +27,7 @@ def replace(path, data):
 
 
 @pytest.mark.parametrize("change", [rewrite_keeping_size_and_mtime, replace])
-def test_a_change_is_seen_at_once(mount, source, change):
+def test_a_change_is_seen_at_once(mount, source, change, both_ways_of_reading):
     write(source / "a", b"v000")
     for number in range(1, 30):
         change(source / "a", b"v%03d" % number)
@@ -38,7 +38,7 @@ def test_a_change_is_seen_at_once(mount, source, change):
         steadyfs.read_bytes(mount.path / "a")
 
 
-def test_a_change_is_seen_where_the_kernel_caches_names_and_attributes(mount, source):
+def test_a_change_is_seen_where_the_kernel_caches_names_and_attributes(mount, source, both_ways_of_reading):
     mount.set(cache_names_s=60)
     for data in (b"one", b"two", b"a longer one", b"x"):
         write(source / "a", data)
@@ -46,7 +46,7 @@ def test_a_change_is_seen_where_the_kernel_caches_names_and_attributes(mount, so
     assert steadyfs.stats()["hits"] == 8
 
 
-def test_timestamps_in_whole_seconds_do_not_vouch_for_a_new_file(mount, source):
+def test_timestamps_in_whole_seconds_do_not_vouch_for_a_new_file(mount, source, both_ways_of_reading):
     mount.set(whole_seconds=1)
     for number in range(20):
         write(source / "a", b"v%03d" % number)
@@ -72,7 +72,7 @@ def test_a_hit_takes_no_more_round_trips_than_open_and_moves_no_data(mount, sour
 
 
 @pytest.mark.parametrize(("old", "new"), [(600 * KB, 600 * KB), (20 * KB, 50 * KB), (50 * KB, 20 * KB)])
-def test_a_rewrite_in_mid_read_gives_one_version(mount, source, old, new):
+def test_a_rewrite_in_mid_read_gives_one_version(mount, source, old, new, both_ways_of_reading):
     write(source / "a", b"o" * old)
     mount.set(latency_us=150_000)
     with ThreadPoolExecutor(1) as pool:
@@ -84,17 +84,37 @@ def test_a_rewrite_in_mid_read_gives_one_version(mount, source, old, new):
     assert steadyfs.read_bytes(mount.path / "a") == b"n" * new
 
 
-def test_a_small_file_that_is_replaced_between_its_lookup_and_its_open_is_not_clipped(mount, source):
+@pytest.mark.parametrize("change", [replace, write])
+@pytest.mark.parametrize(("old", "new"), [(100, 200), (200, 100), (100, 100), (100, 0), (0, 100), (8192, 200 * KB)])
+@pytest.mark.parametrize("step", ["opens", "reads"])
+def test_a_small_file_that_changes_after_its_lookup_is_whole(
+    mount, source, change, old, new, step, both_ways_of_reading
+):
     steadyfs.read_bytes(mount.path / write(source / "first", b"x").name)
-    write(source / "a", b"o" * 100)
-    time.sleep(2.1)  # so that it does not look recently changed
+    write(source / "a", b"o" * old)
     mount.reset_counters()
-    mount.set(stall_trip=2, stall_ms=60)
+    mount.set(latency_us=30_000)
     with ThreadPoolExecutor(1) as pool:
         read = pool.submit(steadyfs.read_bytes, mount.path / "a")
-        until(lambda: mount.counters()["opens"])
-        replace(source / "a", b"n" * 200)
-        assert read.result() in (b"o" * 100, b"n" * 200)
+        until(lambda: mount.counters()[step] or read.done())
+        change(source / "a", b"n" * new)
+        mount.set(latency_us=0)
+        assert read.result() in (b"o" * old, b"n" * new)
+    assert steadyfs.read_bytes(mount.path / "a") == b"n" * new
+
+
+@pytest.mark.parametrize(("no_direct", "trips"), [(0, 3), (1, 4)])
+def test_a_small_file_at_rest_takes_three_round_trips_where_the_mount_allows(mount, source, no_direct, trips):
+    files = make_files(source, 10, 10 * KB)
+    write(source / "first", b"x")
+    mount.set(no_direct=no_direct)
+    time.sleep(2.1)
+    assert steadyfs.read_bytes(mount.path / "first") == b"x"
+    assert steadyfs.read_bytes(mount.path / "0000.bin") == files.pop("0000.bin")
+    mount.reset_counters()
+    assert {name: steadyfs.read_bytes(mount.path / name) for name in files} == files
+    assert mount.counters()["trips"] == trips * len(files)
+    assert steadyfs.stats()["retries"] == 0
 
 
 def test_reads_beside_a_busy_writer_are_whole(mount, source):

@@ -138,7 +138,7 @@ def explore(mount, cache):
     run_state_machine_as_test(model(mount, cache), settings=quick)
 
 
-def test_the_model(mount, cache):
+def test_the_model(mount, cache, both_ways_of_reading):
     explore(mount, cache)
 
 

@@ -117,7 +117,7 @@ def test_it_evicts_the_oldest_unused_entries_and_never_its_own(cached, cache, mo
     assert [report("prewarm", cached / name, "--dry-run")["already_cached"] for name in ("older", "new")] == [100, 100]
     first = report("prewarm", cached / "huge", expect=1)
     assert first["fetched"] + first["did_not_fit"] == 600 and first["fetched"] > 225
-    assert first["fetched_bytes"] < 7 * MB  # it stops transferring what cannot be kept
+    assert first["fetched_bytes"] == first["fetched"] * 20 * KB
     assert report("prewarm", cached / "huge", "--dry-run")["already_cached"] == first["fetched"]
     assert disk_use(cache) <= 5.25 * MB
 
@@ -251,3 +251,10 @@ json.dump(steadyfs.stats(), open(f"rank{{os.environ['RANK']}}.json", "w"))
         finish(node)
     assert mount.counters()["opens"] == 2 * 50  # not bytes: these two nodes share one kernel, and its page cache
     assert [json.loads((tmp_path / f"work/rank{rank}.json").read_text())["hits"] for rank in range(4)] == [50] * 4
+
+
+def test_it_stops_transferring_what_cannot_be_kept(cached):
+    steadyfs.configure(cache_max_size="1MB")
+    make_files(cached, 900, 10 * KB)
+    assert steadyfs.prewarm(cached).did_not_fit > 800
+    assert steadyfs.stats()["bytes_from_source"] < 4.5 * MB

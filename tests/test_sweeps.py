@@ -71,7 +71,7 @@ def sweep_source(mount, cache, for_good, code):
 
 
 @pytest.mark.parametrize(("for_good", "code"), [(False, "EREMOTEIO"), (False, "ESTALE"), (True, "EREMOTEIO")])
-def test_each_round_trip_to_the_source_fails(mount, cache, for_good, code):
+def test_each_round_trip_to_the_source_fails(mount, cache, for_good, code, both_ways_of_reading):
     assert sweep_source(mount, cache, for_good, getattr(errno, code)) > 25
 
 
@@ -85,6 +85,7 @@ def test_the_source_sweep_catches_a_slot_that_is_not_given_back(mount, cache, mo
 # The cache's disk
 
 CALLS = (
+    "allocate",
     "pread",
     "pwrite",
     "pwritev",

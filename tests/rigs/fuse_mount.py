@@ -22,6 +22,7 @@ Knobs, all integers, 0 for off:
     handle_limit           an open beyond that many at once fails with EREMOTEIO
     cache_names_s          how long the kernel keeps the name of a file
     whole_seconds          1 truncates timestamps to seconds
+    no_direct              1 fails reads under O_DIRECT with EINVAL
 
 Counters: trips, lookups (with attribute fetches), opens, reads, bytes_read, listings, faults (injected, of any
 kind), refused (by handle_limit), peak_handles, and the current handles and waiting (hung or stalled trips).

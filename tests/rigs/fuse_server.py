@@ -27,7 +27,7 @@ from time import monotonic
 
 KNOBS = (
     "latency_us", "error_ppm", "error_errno", "stall_ppm", "stall_ms", "short_ppm", "hang", "handle_limit",
-    "fail_from", "fail_count", "stall_trip", "zero_opens", "cache_names_s", "whole_seconds",
+    "fail_from", "fail_count", "stall_trip", "zero_opens", "cache_names_s", "whole_seconds", "no_direct",
 )  # fmt: skip
 TOTALS = ("trips", "lookups", "opens", "reads", "bytes_read", "listings", "faults", "refused", "peak_handles")
 GAUGES = ("handles", "waiting")
@@ -47,7 +47,7 @@ ENTRY_OUT = Struct("=Q8xQQ8x")  # node, name timeout, attribute timeout
 ATTR_OUT = Struct("=Q8x")  # attribute timeout
 ATTR = Struct("=3Q3q7I4xI4x")
 OPEN_OUT = Struct("=QI4x")  # handle, flags
-READ_IN = Struct("=QQI")  # handle, offset, size
+READ_IN = Struct("=QQI12xI")  # handle, offset, size, the file's flags
 DIRENT = Struct("=QQII")  # inode, next offset, name length, type
 STATFS_OUT = Struct("=40xII32x")  # block size, longest name
 FORGET_ONE = Struct("=QQ")  # node, lookups
@@ -350,9 +350,11 @@ class Server:
         return OPEN_OUT.pack(fd, DIRECT_IO)
 
     def read(self, path: bytes, body: bytes) -> Job:
-        fd, offset, size = READ_IN.unpack_from(body)
+        fd, offset, size, flags = READ_IN.unpack_from(body)
         self.add("reads")
         yield
+        if flags & os.O_DIRECT and self.get("no_direct"):
+            raise OSError(errno.EINVAL, "no direct reads")
         if fd in self.ends_at:
             size = min(size, max(self.ends_at[fd] - offset, 0))
         size = os.preadv(fd, (self.buffer[:size],), offset)
@@ -376,7 +378,7 @@ class Server:
         return OPEN_OUT.pack(handle, 0)
 
     def readdir(self, path: bytes, body: bytes) -> Job:
-        handle, offset, size = READ_IN.unpack_from(body)
+        handle, offset, size, _ = READ_IN.unpack_from(body)
         # The kernel drops an entry that is cut short and asks for it again.
         entries = self.listings[handle][offset : offset + size]
         if entries:

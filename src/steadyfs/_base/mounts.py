@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import psutil
@@ -32,7 +33,7 @@ class Mount:
     root: str = "/"  # the folder of `source` that a bind mount shows
     options: str = field(default="", compare=False)
 
-    @property
+    @cached_property
     def remote(self) -> bool:
         return _NETWORK.fullmatch(self.kind) is not None and self.kind not in _LOCAL_FUSE
 

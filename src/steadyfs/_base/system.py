@@ -16,6 +16,7 @@ __all__ = [
     "USER",
     "WRITE_SIZE",
     "Descriptor",
+    "allocate",
     "descriptor_limit",
     "lstat",
     "make_private",
@@ -26,13 +27,14 @@ __all__ = [
     "quick_pwrite",
     "real_open",
     "scandir",
+    "set_direct",
     "stat",
     "try_lock",
     "unlock",
 ]
 
-#: For larger writes Linux takes huge pages, which a virtual machine may first have to get from its host.
-WRITE_SIZE = 256 << 10
+#: For larger writes Linux takes large runs of free pages, which a virtual machine may first have to get from its host.
+WRITE_SIZE = 64 << 10
 
 if sys.platform == "win32":
     import msvcrt
@@ -94,6 +96,14 @@ def pwrite(fd: int, data: bytes, offset: int) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+def allocate(fd: int, offset: int, size: int) -> None:
+    """Extend the file over a range that is about to be written. On Linux that also makes writing cheaper."""
+    if sys.platform == "linux":
+        os.posix_fallocate(fd, offset, size)
+    else:
+        pwrite(fd, b"\0", offset + size - 1)
+
+
 def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
     """Write all of `parts`, about WRITE_SIZE at a time."""
     pieces = [memoryview(part)[at : at + WRITE_SIZE] for part in parts for at in range(0, len(part), WRITE_SIZE)]
@@ -114,6 +124,12 @@ def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
 quick_pread, quick_pwrite = pread, pwrite
 _HELD = (errno.EAGAIN, errno.EACCES)  # any other errno means a disk without locks, which only save work
 
+
+def set_direct(fd: int, on: bool) -> bool:
+    """Make a file's reads go past the kernel's cache. False where that cannot be done."""
+    return False
+
+
 if sys.platform == "linux" and sys.maxsize > 2**32:
     _libc = ctypes.PyDLL(None, use_errno=True)
     _long, _range = ctypes.c_long, struct.Struct("hhqqi4x").pack
@@ -133,6 +149,9 @@ if sys.platform == "linux" and sys.maxsize > 2**32:
 
     def unlock(fd: int, offset: int, size: int = 1) -> None:
         _libc.fcntl(fd, fcntl.F_SETLK, _range(fcntl.F_UNLCK, 0, offset, size, 0))
+
+    def set_direct(fd: int, on: bool) -> bool:
+        return not _libc.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT * on)
 
 elif sys.platform != "win32":
 

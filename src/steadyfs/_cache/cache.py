@@ -20,7 +20,6 @@ _STAMP_EVERY = 60.0
 _IDLE_AT_LEAST = 600.0
 _GHOST_LIFE = 86400.0
 _EVICTIONS_EARNED = 8
-_EVICTION_PATIENCE = 30.0
 _MOST_AT_ONCE = 256  # two buffers each, and writev takes 1,024
 _LONGEST_NAME = 65535
 
@@ -50,31 +49,31 @@ class Cache:
 
     def load(self, key: int, entry: Entry, checked: float = 0) -> bytes | None:
         """The entry's bytes, or None if they are gone or damaged. `checked` is when the source vouched for them."""
-        store = self._store
+        store, data = self._store, None
         try:
-            data = store.load(key, entry) if store else None
-            if data is None:
+            if store is None or (data := store.load(key, entry)) is None:
                 self._warn("holds a damaged entry")
+            elif checked:
+                store.index.stamp(entry, self._job.tag, seal(entry.checksum, checked), checked, checked)
+            elif entry.job != self._job.tag or not 0 <= time.time() - entry.used < _STAMP_EVERY:
+                store.index.stamp(entry, self._job.tag, entry.seal, entry.checked, time.time())
+        except FileNotFoundError:  # evicted
+            pass
         except OSError as error:
-            data = None
-            if not isinstance(error, FileNotFoundError):
-                self._failed(error)
+            self._failed(error)
         if data is None:
             self.drop(entry)
-            return None
-        now = time.time()
-        if checked or entry.job != self._job.tag or not 0 <= now - entry.used < _STAMP_EVERY:
-            if checked:
-                self._replace(entry, Entry(*entry[:8], self._job.tag, seal(entry.checksum, checked), checked, now))
-            else:
-                self._replace(entry, Entry(*entry[:8], self._job.tag, entry.seal, entry.checked, now))
         return data
 
     def checked_since(self, entry: Entry, when: float) -> bool:
         return when <= entry.checked <= time.time() and entry.seal == seal(entry.checksum, entry.checked)
 
     def drop(self, entry: Entry) -> None:
-        self._replace(entry, None)
+        try:
+            if self._store:
+                self._store.remove(entry)
+        except OSError as error:
+            self._failed(error)
 
     def keep(self, record: Record, insist: bool) -> bool:
         """Add an entry if there is room. With `insist`, make room without waiting to miss it a second time."""
@@ -90,7 +89,7 @@ class Cache:
                 idle_since = -math.inf if insist else self._right_to_evict(store, record.key)
                 if idle_since is None or len(record.data) > store.max_size:
                     return False
-                if not self._make_room(store, missing, idle_since):
+                if not self._make_room(store, missing, idle_since, patience=30 if insist else 1):
                     self._evictions_left = 0
                     return False
         except OSError as error:
@@ -130,14 +129,15 @@ class Cache:
         store.add_ghost(key, self._job.tag, outdated=max(self._job.started, now - _GHOST_LIFE))
         return None
 
-    def _make_room(self, store: Store, missing: int, idle_since: float) -> bool:
+    def _make_room(self, store: Store, missing: int, idle_since: float, patience: float) -> bool:
+        """While another evicts, wait up to `patience` seconds."""
         began = monotonic()
         if began < self._next_eviction:
             return False
         if not store.index.file.try_lock(EVICTING):
             while not store.index.file.try_lock(EVICTING):
-                if monotonic() - began > _EVICTION_PATIENCE:  # its process may have been stopped
-                    self._next_eviction = monotonic() + 10 * _EVICTION_PATIENCE
+                if monotonic() - began >= patience:  # its process may have been stopped
+                    self._next_eviction = monotonic() + 10 * patience
                     return False
                 time.sleep(0.005)
             store.index.file.unlock(EVICTING)
@@ -149,13 +149,6 @@ class Cache:
             return False
         finally:
             store.index.file.unlock(EVICTING)
-
-    def _replace(self, old: Entry, new: Entry | None) -> None:
-        try:
-            if self._store:
-                self._store.replace(old, new)
-        except OSError as error:
-            self._failed(error)
 
     def _look(self) -> Store | None:
         with self._opening:

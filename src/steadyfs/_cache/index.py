@@ -20,7 +20,7 @@ _SLOT = struct.Struct("<QQQIIIHHIIdd")
 SLOT = _SLOT.size
 _FREE = bytes(SLOT)
 _GHOSTS = PAGE - 8 * SLOT  # where a bucket's entries end and its ghosts begin
-_KEYS = struct.Struct("<" + f"Q{SLOT - 8}x" * (PAGE // SLOT))
+_STAMP = struct.Struct("<IIdd")  # the end of a slot
 _HEADER = struct.Struct("<QQQQ")
 _CHECKSUM = struct.Struct("<Q")
 _LOCK_PATIENCE = 5.0
@@ -41,9 +41,10 @@ class Entry(NamedTuple):
     seal: int  # binds `checked` to this entry
     checked: float
     used: float
+    at: int  # where in the index it was found
 
 
-#: An entry, or the same values in a plain tuple, which is quicker to make.
+#: What a slot holds: an entry without `at`.
 Fields = tuple[int, int, int, int, int, int, int, int, int, int, float, float]
 
 
@@ -72,12 +73,19 @@ class Index:
         self.header()
 
     def find(self, key: int) -> Entry | None:
-        page = quick_pread(self._fd, PAGE, PAGE + (key & self._mask) * PAGE)
+        start = PAGE + (key & self._mask) * PAGE
+        page = quick_pread(self._fd, PAGE, start)
         at = _position(page, key)
-        return None if at < 0 else tuple.__new__(Entry, _SLOT.unpack_from(page, at))
+        return None if at < 0 else tuple.__new__(Entry, (*_SLOT.unpack_from(page, at), start + at))
+
+    def stamp(self, entry: Entry, job: int, seal: int, checked: float, used: float) -> None:
+        """Note a use, without the lock. If another entry has taken the slot meanwhile, the seal will not fit it."""
+        quick_pwrite(self._fd, _STAMP.pack(job, seal, checked, used), entry.at + SLOT - _STAMP.size)
 
     def has_grown(self) -> bool:
         mask = self._mask
+        if int.from_bytes(quick_pread(self._fd, 8, 0), "little") == mask + 1:
+            return False
         self.header()
         return mask != self._mask
 
@@ -103,7 +111,7 @@ class Index:
             pages = pread(self._fd, min(step, mask + 1) * PAGE, PAGE + first * PAGE)
             for number, fields in enumerate(_SLOT.iter_unpack(pages[: len(pages) - len(pages) % SLOT])):
                 if fields[3] and fields[0] & mask == first + number // (PAGE // SLOT):
-                    yield tuple.__new__(Entry, fields)
+                    yield tuple.__new__(Entry, (*fields, PAGE + first * PAGE + number * SLOT))
 
     # Under the lock
 
@@ -143,12 +151,11 @@ class Index:
         bucket = entry[0] & self._mask
         start = PAGE + bucket * PAGE
         page = quick_pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
-        keys = _KEYS.unpack(page)
-        at = keys.index(entry[0]) * SLOT if entry[0] in keys else -1
+        at = _position(page, entry[0])
         if at >= _GHOSTS:
             quick_pwrite(self._fd, _FREE, start + at)
         if not 0 <= at < _GHOSTS:
-            at = keys.index(0) * SLOT if 0 in keys else -1
+            at = _position(page, 0)
         if not 0 <= at < _GHOSTS:
             # Entries of evicted packs, and the copies that `double` left, give way. The rest stay where they are.
             present = packs()
@@ -163,24 +170,24 @@ class Index:
             quick_pwrite(self._fd, _SLOT.pack(*entry), start + at)
         return True
 
-    def write_ghost(self, ghost: Entry, outdated: float) -> None:
+    def write_ghost(self, ghost: Fields, outdated: float) -> None:
         """The first ghosts stay. If each new one displaced an old one, none would last the epoch that it must."""
-        start = PAGE + (ghost.key & self._mask) * PAGE + _GHOSTS
+        start = PAGE + (ghost[0] & self._mask) * PAGE + _GHOSTS
         slots = quick_pread(self._fd, PAGE - _GHOSTS, start).ljust(PAGE - _GHOSTS, b"\0")
-        at = _position(slots, ghost.key)
+        at = _position(slots, ghost[0])
         if at < 0:
             times = (fields[-1] for fields in _SLOT.iter_unpack(slots))
-            at = next((n * SLOT for n, when in enumerate(times) if not outdated < when <= ghost.used), -1)
+            at = next((n * SLOT for n, when in enumerate(times) if not outdated < when <= ghost[-1]), -1)
         if at >= 0:
             quick_pwrite(self._fd, _SLOT.pack(*ghost), start + at)
 
-    def replace(self, old: Entry, new: Entry | None) -> None:
-        """Change or remove an entry, unless it has been replaced since it was found."""
+    def remove(self, old: Entry) -> None:
+        """Remove an entry, unless it has been replaced since it was found."""
         start = PAGE + (old.key & self._mask) * PAGE
         page = quick_pread(self._fd, PAGE, start)
         at = _position(page, old.key)
         if at >= 0 and _SLOT.unpack_from(page, at)[:5] == old[:5]:
-            quick_pwrite(self._fd, _SLOT.pack(*new) if new else _FREE, start + at)
+            quick_pwrite(self._fd, _FREE, start + at)
 
     def double(self, header: Header) -> None:
         """Append a copy of the table. Each entry is then in its new bucket, and its other copy is dropped lazily."""
@@ -193,8 +200,9 @@ class Index:
 
 
 def _position(page: bytes, key: int) -> int:
-    needle = key.to_bytes(8, "little")
-    at = page.find(needle)
-    while at > 0 and at % SLOT:
-        at = page.find(needle, at - at % SLOT + SLOT)
-    return at if at + SLOT <= len(page) else -1
+    """Searching only each key's top byte is ten times as quick as searching the page."""
+    needle, tops = key.to_bytes(8, "little"), page[7::SLOT]
+    number = tops.find(needle[7])
+    while number >= 0 and not page.startswith(needle, number * SLOT):
+        number = tops.find(needle[7], number + 1)
+    return number * SLOT if 0 <= number < len(page) // SLOT else -1

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest, xxh32_intdigest
 
 from .._base.options import CacheSettings
-from .._base.system import Descriptor, make_private, pread, pwritev, quick_pwrite
-from .index import PAGE, Entry, Header, Index
+from .._base.system import Descriptor, allocate, make_private, pread, pwritev, quick_pwrite
+from .index import PAGE, Entry, Fields, Header, Index
 from .packs import Packs
 
 #: What an entry holds: a whole file, the size of a large one, or a block of a large one.
@@ -44,8 +44,12 @@ def seal(checksum: int, checked: float) -> int:
     return xxh32_intdigest(_SEALED.pack(checksum, checked))
 
 
-def _ghost(key: int, job: int) -> Entry:
-    return Entry(key & _LOW, 0, 0, 0, 0, 0, 0, 0, job, 0, 0, time.time())
+def _checksum(key: int, data: bytes, version: int, kind: int) -> int:
+    return xxh3_64_intdigest(data) ^ key >> 64 ^ version ^ kind
+
+
+def _ghost(key: int, job: int) -> Fields:
+    return key & _LOW, 0, 0, 0, 0, 0, 0, 0, job, 0, 0, time.time()
 
 
 class Store:
@@ -82,7 +86,7 @@ class Store:
             return None
         file = self.packs.get(entry.pack)
         data = pread(file.fd, entry.size, entry.offset)
-        if xxh3_64_intdigest(data) ^ key >> 64 ^ entry.version ^ entry.kind == entry.checksum:
+        if _checksum(key, data, entry.version, entry.kind) == entry.checksum:
             return data
         if not os.fstat(file.fd).st_size:
             raise FileNotFoundError
@@ -101,7 +105,7 @@ class Store:
         size = sum(map(len, parts))
         if not force and (missing := self._missing_on_disk(size)):
             return missing
-        sums = [xxh3_64_intdigest(r.data) ^ r.key >> 64 ^ r.version ^ r.kind for r in records]
+        sums = [_checksum(record.key, record.data, record.version, record.kind) for record in records]
         with self.index:
             header = self.header()
             if not force and (missing := self._missing_in_budget(header, size, records)):
@@ -113,9 +117,8 @@ class Store:
                 quick_pwrite(file.fd, b"".join(parts), offset)
                 self._enter(records, sums, pack, offset, header)
                 return 0
-            # The end first, so that the pack's size counts the write to come.
-            quick_pwrite(file.fd, parts[-1], header.end - len(parts[-1]))
-        pwritev(file.fd, parts[:-1], offset)
+            allocate(file.fd, offset, size)  # so that the pack's size counts the write to come
+        pwritev(file.fd, parts, offset)
         with self.index:
             self._enter(records, sums, pack, offset, self.header())
         return 0
@@ -149,10 +152,10 @@ class Store:
             self.header()
             self.index.write_ghost(_ghost(key, job), outdated)
 
-    def replace(self, old: Entry, new: Entry | None) -> None:
+    def remove(self, entry: Entry) -> None:
         with self.index:
             self.index.header()
-            self.index.replace(old, new)
+            self.index.remove(entry)
 
     def remove_packs(self, packs: list[int]) -> None:
         with self.index:

@@ -30,7 +30,7 @@ def verify(store: Store) -> Findings:
                 good[entry.pack] += 1
             else:
                 findings.damaged += 1
-                store.replace(entry, None)
+                store.remove(entry)
     with store.index:
         current = store.header().pack
     unused = [pack for pack, found in packs.items() if not good[pack] and not space.is_being_written(found)]
@@ -49,7 +49,7 @@ def clear(store: Store, matches: Callable[[str], bool] | None = None) -> Finding
                 removed.bytes += entry.size
                 touched.add(entry.pack)
                 if matches is not None:
-                    store.replace(entry, None)
+                    store.remove(entry)
     if matches is None:
         store.remove_packs(list(packs))
         store.empty_index()

@@ -12,8 +12,10 @@ from .. import _prewarm
 from .._base.text import span
 from .._cache.place import ends_with_job
 from .._files import open as open_file
+from .._prewarm import helpers
 from .._prewarm.lists import PathList
 from .._prewarm.report import Report
+from .._prewarm.run import count_lanes
 from . import output
 from .output import say
 
@@ -52,6 +54,7 @@ def prewarm(
     if (root or column) and not from_file:
         raise click.UsageError("--root and --column go with --from-file")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(helpers.forked(count_lanes(options["jobs"], options["rate"]) - 1))
         if from_file:
             listing = sys.stdin.buffer if from_file == "-" else stack.enter_context(open_file(from_file))
             options["files"] = PathList(from_file, root, column, output.note).read(listing)

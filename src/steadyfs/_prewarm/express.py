@@ -10,26 +10,29 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
+from .._base import cores
 from .._cache.cache import Claim
 from .._cache.store import Record
 from .._read import process
+from .._read.ahead import SMALL
 from .._read.routes import Target
 from .._source.call import Call, Cancelled
 from .._source.source import Source
 
-_LARGEST = 256 << 10
+_SETTLE_EVERY = 0.25
 _MOST_UNKEPT = 192
 _STALLED = 1.0
 
 
 def _refuse_large(call: Call[Any], size: int) -> None:
-    if size > _LARGEST:
+    if size > SMALL:
         raise Cancelled
 
 
 class Express:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, on_a_mount: bool) -> None:
         self.source = source
+        self._on_a_mount = on_a_mount  # a URL's client has threads of its own
         self._owner = process.current()
         self._todo: deque[Target] = deque()
         self._pullers: list[Call[None]] = []
@@ -37,6 +40,8 @@ class Express:
         self._ended: deque[tuple[Target, tuple[Record, Claim] | None]] = deque()
         self._moved = monotonic()
         self._closed = False
+        self._core: int | None = None
+        self._settled = 0.0
         #: The files that were put in and have not come out.
         self.files: dict[int, Target] = {}
 
@@ -68,6 +73,7 @@ class Express:
     def close(self) -> list[Target]:
         """Stop for good, and hand back every file that has not come out."""
         self._closed = True
+        cores.bind(None)
         for call in [*self._pullers, *self._attempts.copy()]:
             call.cancel()
         self._release()
@@ -75,9 +81,12 @@ class Express:
         return list(files.values())
 
     def _start_pullers(self) -> None:
+        if self._on_a_mount and monotonic() - self._settled > _SETTLE_EVERY:
+            self._core, self._settled = cores.settle(), monotonic()
         self._pullers = [puller for puller in self._pullers if not puller.over]
         while len(self._pullers) < min(self.source.pool.width, len(self._todo)):
             self._pullers.append(next(iter(self.files.values())).call(self._pull, urgent=False))
+            self._pullers[-1].core = self._core
             self.source.pool.submit(self._pullers[-1])
 
     def _release(self) -> None:
@@ -90,7 +99,7 @@ class Express:
 
     def _pull(self, puller: Call[None]) -> None:
         fetch = self._owner.reader.fetch_if_missing
-        while not self._closed and len(self._ended) < _MOST_UNKEPT:
+        while not self._closed and puller.core == self._core and len(self._ended) < _MOST_UNKEPT:
             try:
                 target = self._todo.popleft()
             except IndexError:

@@ -29,7 +29,7 @@ Exchange = Callable[[Report, list[str], bool], list[str] | None]
 
 _MEMORY = 32 << 20
 _WINDOW = 256
-_PACE = 7000  # calls a second that a process with nothing else to do can finish
+_PACE = 8000  # calls a second that a process with nothing else to do can finish
 _TICK = 0.1
 
 
@@ -114,7 +114,7 @@ class Lane:
             self._express_rests = max(self._express_rests - 1, 0)
             return False
         if self._express is None or (self._express.source is not source and not self._express.files):
-            self._express = Express(source)
+            self._express = Express(source, target.route.mount is not None)
         if self._express.source is source:
             self._express.put(target)
         return self._express.source is source
@@ -125,7 +125,7 @@ class Lane:
         fetched, handed_back = express.tend()
         self._waiting += ((_File(target, express.source), None) for target in handed_back)
         for size, kept in fetched:
-            self._report.fetched_bytes += size
+            self._report.fetched_bytes += size * kept
             self._report.fetched += kept
             self._report.did_not_fit += not kept
             self._refused = self._refused if kept else min(self._refused, size)
@@ -192,7 +192,7 @@ class Lane:
         if not self._options.jobs and len(self._running) > _WINDOW * 3 // 4:
             time.sleep(0.004)  # waking for each file would cost as much as storing it
         with contextlib.suppress(queue.Empty):
-            call = self._finished.get(timeout=0.005)
+            call = self._finished.get(timeout=0.002)
             while True:
                 self._budget.release(call)
                 self._count(call, *self._running.pop(call))
@@ -218,7 +218,7 @@ class Lane:
         file.sound = outcome.sound
         if not outcome.hit:
             self._spent, self._typical = self._spent + outcome.size, outcome.size or self._typical
-            self._report.fetched_bytes += outcome.size
+            self._report.fetched_bytes += outcome.size * outcome.kept
         self._typical = self._typical or 1
         if outcome.large and outcome.kept:
             version = outcome.large.version

@@ -1,7 +1,6 @@
 """Dealing paths out to the lanes while they are still being listed."""
 
 import dataclasses
-import os
 import pickle
 import threading
 import time
@@ -10,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from .._base import cores
 from .._base.text import is_url
 from .._read import process
 from .._source import urls
@@ -25,6 +25,10 @@ _FILES_PER_HELPER = 1024  # fewer are done before a new process has started
 _MOST_LANES = 4
 
 
+def count_lanes(jobs: int | None, rate: object) -> int:
+    return 1 if rate else min(cores.count(), _MOST_LANES, max((jobs or 128) // 16, 1))
+
+
 class Run:
     def __init__(self, options: Options, progress: Callable[[Report], None] | None) -> None:
         self.report = Report(cache_folder=process.current().cache.folder)
@@ -38,8 +42,7 @@ class Run:
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
         self._stopped = False
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._lanes = 1 if options.rate else min(cores, _MOST_LANES, max((options.jobs or 128) // 16, 1))
+        self._lanes = count_lanes(options.jobs, options.rate)
 
     def failed(self, path: str, error: OSError) -> None:
         with self._lock:
@@ -87,7 +90,7 @@ class Run:
             time.sleep(0.1)
 
     def _is_behind(self) -> bool:
-        return len(self._batches) * _BATCH >= _FILES_PER_HELPER * len(self._threads)
+        return len(self._batches) * _BATCH >= (_BATCH if helpers.spares else _FILES_PER_HELPER) * len(self._threads)
 
     def _run_lane(self, own: bool) -> None:
         jobs = self._options.jobs and self._options.jobs // self._lanes

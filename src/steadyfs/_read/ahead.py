@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
+from .._base import cores
 from .._source.call import Call, Cancelled
 from .._source.pool import start_thread
 from .._source.source import Source
@@ -17,6 +18,8 @@ MOST_FILES = 512
 #: Seconds for which a result is held. After that the file is checked again, like any other.
 SHELF_LIFE = 30.0
 MOST_HINTS = 100_000
+#: Larger files cost mostly work that needs no GIL, so they are best spread over the cores.
+SMALL = 256 << 10
 
 
 class Budget:
@@ -27,18 +30,18 @@ class Budget:
         self._lock = threading.Lock()
         self._held: dict[object, int] = {}
         self._total = 0
-        self._typical = 1 << 20
+        self.typical = 1 << 20
         self.refusals = 0
 
     def has_room(self, calls: int) -> bool:
         """Whether one more call is likely to fit beside these."""
-        return self._total + (calls - len(self._held) + 1) * self._typical <= self._limit or not calls
+        return self._total + (calls - len(self._held) + 1) * self.typical <= self._limit or not calls
 
     def reserve(self, call: Call[Any], size: int) -> None:
         with self._lock:
             if call.reserve is None:  # released meanwhile
                 return
-            self._typical = max(size, self._typical * 3 // 4)
+            self.typical = max(size, self.typical * 3 // 4)
             total = self._total - self._held.get(call, 0) + size
             if call.over or (total > self._limit and total > size and not call.urgent):
                 call.cancel()
@@ -111,11 +114,12 @@ class Ahead:
                     self._remove(name)
                     self._hints[name] = target
                     self._hints.move_to_end(name, last=False)
+        core = cores.current() if self._hints and self._budget.typical <= SMALL else None
         while self._hints and len(self._calls) < MOST_FILES and self._budget.has_room(len(self._calls)):
             name, target = self._hints.popitem(last=False)
             source = target.route.source
             if source and (call := self._make_call(target, source)):
-                call.reserve = self._budget.reserve
+                call.reserve, call.core = self._budget.reserve, core if target.route.mount else None
                 self._calls[name] = call, now, target
                 source.pool.submit(call)
         self.pending = bool(self._calls or self._hints)

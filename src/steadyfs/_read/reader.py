@@ -19,7 +19,6 @@ from .ahead import Ahead
 from .routes import Target
 
 BLOCK_SIZE = 4 << 20
-_STAMP_EVERY = 60
 
 
 class Large(NamedTuple):
@@ -49,6 +48,7 @@ class Reader:
         self.seen: list[Target] | None = None
         self.waited = 0.0
         self._checks = SlowChecks(job)
+        self._missing = False
 
     def read(self, target: Target, source: Source) -> bytes | Large:
         call = self.ahead.take(target.name) if self.ahead.pending else None
@@ -111,11 +111,13 @@ class Reader:
         if not target.route.cached:
             return self._fetch(target, source, block, insist, call)
         cache, key = self._cache, key_of(_name(target, block))
-        claim, rejected, pause, waited = None, None, 0.001, False
+        rejected, pause, waited = None, 0.001, False
         overtaking = call.runners > 1  # it must not wait for the claim of the attempt that it races
+        claim = cache.claim(key) if self._missing else None  # misses come in runs, and this saves each a look
         try:
             while True:
                 entry = None if call.distrust else cache.find(key)
+                self._missing = entry is None
                 if entry is not None and entry[:5] != rejected:
                     got = self.cached_block(target, block) if block else self._checked(key, entry, source, call)
                     if got:
@@ -151,8 +153,7 @@ class Reader:
             if entry.version:  # one that cannot be checked stays until it is fetched again, to serve in an outage
                 self._cache.drop(entry)
             return None
-        noted = not holds and entry.checked >= max(self._job.started, now - _STAMP_EVERY)
-        return self._load(key, entry, checked=0 if noted else now)
+        return self._load(key, entry, checked=now)
 
     def _fetch(self, target: Target, source: Source, block: Block | None, insist: bool, call: Call[Got]) -> Got:
         content, record = self._from_source(target, source, block, call)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import math
 import os
 import sys
@@ -29,6 +30,7 @@ from .._source.source import Source
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
+_NO_FILES = frozenset(["", ".", ".."])
 _WINDOWS = sys.platform == "win32"
 _ENCODING = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
 
@@ -58,6 +60,15 @@ class Target(NamedTuple):
 
     def call(self, work: Callable[[Call[Any]], Any], urgent: bool = True) -> Call[Any]:
         return Call(work, self.path, self.shown, self.route.policy, urgent)
+
+
+class _Layout(NamedTuple):
+    """What routing any folder needs, so that each one's cost does not grow with the number of mounts."""
+
+    mounts: dict[str, Mount]
+    prefixes: Mapping[str, tuple[str, ...]]  # each configured folder, as written and resolved, shortest first
+    apart: dict[str, set[str]]  # by folder
+    expires: float
 
 
 def absolute(path: str) -> str:
@@ -98,6 +109,7 @@ class Router:
         self._spool = spool
         self._url_prefixes = {redact(prefix) for prefix in config.mounts if is_url(prefix)}
         self._lock = threading.RLock()
+        self._known_layout: _Layout | None = None
         self._routes: FIFOCache[str, Route] = FIFOCache(1 << 15)
         self._sources: LRUCache[tuple[str, int], Source] = LRUCache(256)
 
@@ -145,18 +157,24 @@ class Router:
 
     def table_for(self, *spellings: str) -> Table:
         """The settings in force for a path, each with its origin."""
-        prefixes = self._prefixes()
-        found = [
-            prefix for prefix, places in prefixes.items() if any(is_below(p, at) for p in spellings for at in places)
-        ]
-        return self._settings.table(sorted(found, key=lambda prefix: len(prefixes[prefix][-1])))
+        prefixes = self._layout().prefixes.items()
+        return self._settings.table(
+            prefix for prefix, places in prefixes if any(is_below(path, at) for path in spellings for at in places)
+        )
 
-    def _prefixes(self) -> dict[str, tuple[str, ...]]:
-        """Each configured folder, as written and with its symlinks resolved."""
-        return {
-            prefix: (redact(prefix),) if is_url(prefix) else (prefix, self._table.resolve(prefix).path)
-            for prefix in self._settings.mounts
-        }
+    def _layout(self) -> _Layout:
+        layout, mounts = self._known_layout, self._table.current()
+        if layout is None or layout.mounts is not mounts or layout.expires < monotonic():
+            prefixes = {
+                prefix: (redact(prefix),) if is_url(prefix) else (prefix, self._table.resolve(prefix).path)
+                for prefix in self._settings.mounts
+            }
+            apart: dict[str, set[str]] = {}
+            for place in itertools.chain((m.point for m in mounts.values()), [*self._table.used], *prefixes.values()):
+                apart.setdefault(os.path.dirname(place), set()).add(os.path.basename(place))
+            prefixes = dict(sorted(prefixes.items(), key=lambda item: len(item[1][-1])))
+            layout = self._known_layout = _Layout(mounts, prefixes, apart, monotonic() + REMEMBER)
+        return layout
 
     def _remember(self, folder: str, route: Route) -> Route:
         with self._lock:
@@ -173,14 +191,11 @@ class Router:
         spellings = [resolved] if ".." in path.split(os.sep) else [resolved, path]
         policy = settings.policy(self.table_for(*map(os.path.normpath, spellings)))
         cached = mount.remote if policy.use_cache is None else policy.use_cache
-        places = [*(m.point for m in self._table.current().values()), *self._table.used]
-        places += [place for both in self._prefixes().values() for place in both]
-        apart = {name for folder, name in map(os.path.split, places) if folder in (resolved, path.rstrip(os.sep))}
-        base = os.path.join(resolved, "")
+        layout, base = self._layout(), os.path.join(resolved, "")
+        apart = _NO_FILES.union(*(layout.apart.get(folder, ()) for folder in (resolved, path.rstrip(os.sep))))
         prefix = f"{mount.kind} {redact(mount.source)} {mount.root}\0{base}"
         source = self._source_of(mount) if mount.remote or cached else None
-        apart |= {"", ".", ".."}
-        return Route(base, source, policy, cached, prefix, mount, links, frozenset(apart), monotonic() + REMEMBER)
+        return Route(base, source, policy, cached, prefix, mount, links, apart, layout.expires)
 
     def _source_of(self, mount: Mount) -> Source:
         if mount.remote:

@@ -32,6 +32,7 @@ class Call(Generic[T]):
     blamed_since = 0.0  # failing while the mount answers
     overtaken = 0.0
     distrust = False  # the last bytes did not decode, so no cache on the way may answer
+    core: int | None = None  # to run on
     late = False  # counted as a timeout
     reserve: Callable[["Call[T]", int], None] | None = None
     on_done: Callable[["Call[T]"], None] | None = None

@@ -1,4 +1,4 @@
-"""The backend for a mounted file system, on raw system calls: a fetch is open, stat, read, stat and close."""
+"""The backend for a mounted file system, on raw system calls: a fetch is open, stat, read and close."""
 
 import contextlib
 import errno
@@ -6,18 +6,16 @@ import os
 import stat as modes
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from .._base.mounts import Mount, MountTable
-from .._base.system import lstat, pread, stat
-from . import attributes, descriptors, faults, folders
+from .._base.system import lstat, stat
+from . import attributes, descriptors, faults, folders, reads
 from .attributes import Attributes
 from .backend import WHOLE_LIMIT, Backend, Fetched, Listing, ServerClock, Span, Version
 from .call import Call
-from .pool import start_thread
 
 # These answer getattr from a cache of their own, which only an open refreshes.
 _CHECKED_BY_OPENING = ("fuse.s3fs", "fuse.sshfs")
@@ -25,9 +23,6 @@ _CHECKED_BY_OPENING = ("fuse.s3fs", "fuse.sshfs")
 _NO_INODES = (*_CHECKED_BY_OPENING, "fuse.gcsfuse", "fuse.rclone", "fuse.goofys", "fuse.geesefs", "fuse.blobfuse2")
 # These have been seen to report a file that exists as missing.
 _LOSES_FILES = ("fuse.s3fs", "fuse.drive", "fuse.google-drive-ocamlfuse", "cifs", "smb")
-
-_PART = 256 << 10
-_STREAMS = 8
 
 
 class Mounted(Backend):
@@ -38,6 +33,7 @@ class Mounted(Backend):
         self._nfs = mount.kind.startswith("nfs")
         self._inodes = mount.kind not in _NO_INODES
         self._ask = mount.remote and attributes.can_ask_server()
+        self._snapshots = reads.Snapshots(mount)
         self.check_opens = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
         self.loses_files = mount.kind.startswith(_LOSES_FILES)
         #: Whether each use of a path asks the server for its attributes. None until a FUSE mount has shown it.
@@ -68,14 +64,15 @@ class Mounted(Backend):
             if self._fresh_names is None:
                 self._learn(call.path)
             call.stir()
-            version = self._settle(found)
+            version, at_rest = self._settle(found)
             if span is None and found.size > WHOLE_LIMIT:
                 return Fetched(self._confirm(fd, version), None)
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
             call.make_room(end - start)
-            data = _read(fd, start, end) if end - start <= _PART else _read_in_parts(fd, start, end, version, call)
-            # Even a file that came in one request may have been replaced since its size was looked up.
-            self._confirm(fd, version)
+            in_one = at_rest and span is None and 0 < end < self._snapshots.limit and call.policy.use_cache is not False
+            if not in_one or (data := self._snapshots.read(fd, end)) is None:
+                data = reads.read(fd, start, end, version, call)
+                self._confirm(fd, version)
             return Fetched(version, data)
         finally:
             descriptors.release(fd)
@@ -143,14 +140,15 @@ class Mounted(Backend):
     def _token(self, found: Attributes) -> int:
         return xxh3_64_intdigest(b"%d %d %d %d" % (found.inode * self._inodes, found.size, *found[-2:])) or 1
 
-    def _settle(self, found: Attributes) -> Version:
-        """A change within one tick of the last would not move the times."""
+    def _settle(self, found: Attributes) -> tuple[Version, bool]:
+        """The version, and whether the file is at rest. A change within one tick of the last would move no time."""
         stamp_ns = max(found.ctime_ns, found.mtime_ns) if sys.platform == "win32" else found.ctime_ns or found.mtime_ns
         stamp, fine = stamp_ns / 1e9, stamp_ns % 10**9 != 0
         settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if fine else ServerClock.COARSE_TICK)
         if fine and not settled:
             time.sleep(ServerClock.FINE_TICK)  # what is read after this holds every change of that tick
-        return Version(self._token(found), found.size, stamp_ns > 0 and (settled or fine))
+        version = tuple.__new__(Version, (self._token(found), found.size, stamp_ns > 0 and (settled or fine)))
+        return version, settled and time.time() - stamp > ServerClock.COARSE_TICK
 
     def _confirm(self, fd: int, version: Version) -> Version:
         if self._token(self._current(fd)) != version.token:
@@ -171,54 +169,3 @@ def _dropped() -> OSError:
 def _may_be_clipped(found: Attributes) -> bool:
     """After a short or failed FUSE read, by any process, the kernel takes its end for the file's size."""
     return modes.S_ISREG(found.mode) and (found.size % 4096 == 0 or found.blocks * 512 - found.size >= 8192)
-
-
-def _read(fd: int, start: int, end: int) -> bytes:
-    data = pread(fd, end - start, start)
-    while len(data) < end - start:
-        more = pread(fd, end - start - len(data), start + len(data))
-        if not more:
-            raise faults.failure(errno.EIO, f"The file ended early, at byte {start + len(data)}")
-        data += more
-    return data
-
-
-def _read_in_parts(fd: int, start: int, end: int, version: Version, call: Call[Any]) -> bytes:
-    """Read several stretches at once. Parts outlast a failed attempt, for as long as the version does."""
-    owner = version.token if version.settled else object()
-    call.drop_parts(but_for=owner)
-    offsets = range(start, end, _PART)
-    missing = [offset for offset in offsets if (owner, offset) not in call.parts]
-    errors: list[Exception] = []
-
-    def read_stretch(stretch: list[int]) -> None:
-        try:
-            for offset in stretch:
-                call.keep((owner, offset), _read(fd, offset, min(offset + _PART, end)))
-        except Exception as error:
-            errors.append(error)
-
-    first, *others = _stretches(missing)
-    threads = []
-    try:
-        for stretch in others:
-            try:
-                threads.append(start_thread(read_stretch, stretch))
-            except RuntimeError:  # no more threads are to be had
-                first += stretch
-        read_stretch(first)
-    finally:
-        for thread in threads:
-            thread.join()
-    if errors:
-        raise errors.pop()
-    try:
-        return b"".join([call.parts[owner, offset] for offset in offsets])
-    except KeyError:  # another attempt has seen a newer version
-        raise faults.changed() from None
-
-
-def _stretches(offsets: list[int]) -> Iterator[list[int]]:
-    length = max(2, -(-len(offsets) // _STREAMS))
-    for first in range(0, len(offsets) or 1, length):
-        yield offsets[first : first + length]

@@ -1,14 +1,12 @@
 """Daemon threads for one source. ThreadPoolExecutor would hang the process's exit behind a stuck call."""
 
-import contextlib
-import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from .._base import cores
 from .call import Call
 
 _IDLE_SECONDS = 5
@@ -21,7 +19,7 @@ class Pool:
     def __init__(self, run: Callable[[Call[Any]], None], width: int) -> None:
         self._widest = width
         self.width = min(width, _NARROWEST)  # threads for background calls
-        self.pace = 3000  # calls a second: about what one process can finish beside decoding
+        self.pace = 5000  # calls a second: about what one process can finish beside decoding
         self._quickest = 0.0
         self.last_taken = 0.0
         self._run = run
@@ -73,10 +71,8 @@ class Pool:
         self._waking = True
 
     def _work(self) -> None:
-        if sys.platform == "linux":
-            # When its answer comes, a batch thread waits its turn, and does not push aside one that holds the GIL.
-            with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        cores.defer()
+        core: int | None = -1  # that of whichever thread started this one
         bell = threading.Lock()
         bell.acquire()
         woken, background = True, False
@@ -94,6 +90,8 @@ class Pool:
             woken = call is None
             if call is not None:
                 self.last_taken = monotonic()
+                if call.core != core:
+                    cores.bind(core := call.core)
                 self._run(call)
                 call = None  # an idle thread must not keep a file's bytes alive
             elif not bell.acquire(timeout=_IDLE_SECONDS):

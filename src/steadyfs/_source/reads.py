@@ -1,0 +1,117 @@
+"""Getting the bytes of an open file on a mount: exactly those that were asked for, or an error."""
+
+import errno
+import mmap
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .._base.mounts import Mount
+from .._base.system import pread, set_direct
+from . import faults
+from .backend import Version
+from .call import Call
+from .pool import start_thread
+
+_PART = 256 << 10
+_STREAMS = 8
+_FUSE_REQUEST = 128 << 10  # the most that every kernel asks a daemon for at once
+
+
+class Snapshots:
+    """Reads a small file on a FUSE mount in one request that goes past the kernel's cache and past the file's end.
+
+    The kernel cuts an ordinary read to the size that it last heard of, so only a further round trip shows that the
+    file was not replaced by a longer one. This answer shows it by itself. It also costs the kernel half as much.
+    NFS is left out, as it keeps a file's pages between opens, which is worth more when our own cache is full.
+    """
+
+    def __init__(self, mount: Mount) -> None:
+        most = re.search(r"max_read=(\d+)", mount.options)
+        #: Files below this size can be read so.
+        self.limit = min(int(most[1]) if most else _FUSE_REQUEST, _FUSE_REQUEST) * mount.fuse * mount.remote
+        self.limit *= sys.platform == "linux"
+        self._buffers: list[memoryview] = []
+
+    def read(self, fd: int, size: int) -> bytes | None:
+        """None if the mount cannot do it."""
+        try:
+            buffer = self._buffers.pop()
+        except IndexError:
+            # Shared memory: a fork in mid-read would leave the answer in the child's copy of a private page.
+            buffer = memoryview(mmap.mmap(-1, _FUSE_REQUEST))
+        try:
+            if sys.platform != "win32" and set_direct(fd, True):
+                length = os.preadv(fd, [buffer[: (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE]], 0)
+                if length != size:
+                    raise faults.changed() if length > size else _ended_early(length)
+                return buffer[:size].tobytes()
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            set_direct(fd, False)
+        finally:
+            self._buffers.append(buffer)
+        self.limit = 0
+        return None
+
+
+def read(fd: int, start: int, end: int, version: Version, call: Call[Any]) -> bytes:
+    return _stretch(fd, start, end) if end - start <= _PART else _in_parts(fd, start, end, version, call)
+
+
+def _ended_early(at: int) -> OSError:
+    return faults.failure(errno.EIO, f"The file ended early, at byte {at}")
+
+
+def _stretch(fd: int, start: int, end: int) -> bytes:
+    data = pread(fd, end - start, start)
+    while len(data) < end - start:
+        more = pread(fd, end - start - len(data), start + len(data))
+        if not more:
+            raise _ended_early(start + len(data))
+        data += more
+    return data
+
+
+def _in_parts(fd: int, start: int, end: int, version: Version, call: Call[Any]) -> bytes:
+    """Read several stretches at once. Parts outlast a failed attempt, for as long as the version does."""
+    owner = version.token if version.settled else object()
+    call.drop_parts(but_for=owner)
+    offsets = range(start, end, _PART)
+    missing = [offset for offset in offsets if (owner, offset) not in call.parts]
+    errors: list[Exception] = []
+
+    def read_stretch(stretch: list[int]) -> None:
+        try:
+            for offset in stretch:
+                call.keep((owner, offset), _stretch(fd, offset, min(offset + _PART, end)))
+        except Exception as error:
+            errors.append(error)
+
+    first, *others = _stretches(missing)
+    threads = []
+    try:
+        for stretch in others:
+            try:
+                threads.append(start_thread(read_stretch, stretch))
+            except RuntimeError:  # no more threads are to be had
+                first += stretch
+        read_stretch(first)
+    finally:
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors.pop()
+    try:
+        return b"".join([call.parts[owner, offset] for offset in offsets])
+    except KeyError:  # another attempt has seen a newer version
+        raise faults.changed() from None
+
+
+def _stretches(offsets: list[int]) -> Iterator[list[int]]:
+    length = max(2, -(-len(offsets) // _STREAMS))
+    for first in range(0, len(offsets) or 1, length):
+        yield offsets[first : first + length]
