@@ -126,7 +126,8 @@ def test_clear_part_and_all(cached, cache, monkeypatch):
     assert [steadyfs.prewarm(cached / name, dry_run=True).already_cached for name in ("set", "set2")] == [0, 50]
     assert report("clear", cached / "set2" / "0001.bin")["entries"] == 1
     command("clear", "", expect=2)
-    assert report("clear")["entries"] == 49
+    assert report("clear", cached / "s*2" / "000?.bin")["entries"] == 9
+    assert report("clear")["entries"] == 40
     assert disk_use(cache) < MB
     assert steadyfs.prewarm(cached / "set2").fetched == 50
 

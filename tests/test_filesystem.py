@@ -107,6 +107,8 @@ def test_cat_of_many_files_overlaps_and_reports_each_error(mount, source):
     assert isinstance(fs.cat_ranges([missing], 0, 1)[0], FileNotFoundError)
     with pytest.raises(FileNotFoundError):
         fs.cat([missing, *files])
+    with pytest.raises(IsADirectoryError):
+        fs.cat([str(mount.path / "a"), *files])
     assert_nothing_left()
 
 
@@ -187,6 +189,8 @@ def test_the_protocol_is_registered_and_pickles(tree, source):
     """
     assert python(script, *urls, f"zip://a.jpg::steady://{tree}/a.zip").split() == ["b'A'"] * 3 + ["b'zipped'"]
     assert pickle.loads(pickle.dumps(steadyfs.filesystem())).cat(f"{tree}/a.txt") == b"A"
+    with steadyfs.filesystem().open(f"{tree}/x[1].jpg") as file:
+        assert (file.read(3), pickle.loads(pickle.dumps(file)).read()) == (b"bra", b"cket")
     with fsspec.open_files(f"steady://{tree}/**/*.txt", "rt") as files:
         assert [file.read() for file in files] == ["A", "BB"]
 

@@ -173,3 +173,12 @@ def test_a_job_that_mostly_waits_for_checks_is_told_both_fixes_once(mount, sourc
     (message,) = warned()
     assert "steadyfs.torch.DataLoader" in message
     assert f'[mounts."{mount.path}/set"]\n    revalidate = "never"' in message
+
+
+def test_a_change_is_seen_through_a_symlink_from_one_mount_into_another(mount, source, make_mount, tmp_path):
+    other = make_mount(write(tmp_path / "other/a", b"").parent, cache_names_s=60)
+    (source / "data").symlink_to(other.path)
+    steadyfs.read_bytes(mount.path / write(source / "own", b"x").name)
+    for data in (b"one", b"two", b"a longer one"):
+        write(other.source / "a", data)
+        assert [steadyfs.read_bytes(mount.path / "data/a") for _ in range(2)] == [data] * 2

@@ -291,3 +291,8 @@ def test_run_reaches_the_ranks_of_torchrun(cached, tmp_path):
         f"--master-port={free_port()}",
     ]
     assert run(cached, *launcher, script, write(cached / "a", b"")).stdout.count("<steadyfs file") == 2
+
+
+def test_run_says_when_a_root_does_not_exist(cached):
+    done = command("run", "--root", cached, "--root", cached / "typo", "--", sys.executable, "-c", "print(1)")
+    assert done.stdout == "1\n" and done.stderr.count("does not exist") == 1 and "typo" in done.stderr

@@ -20,8 +20,7 @@ def read(source):
 
     def read(text, column=None):
         file = io.BufferedReader(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
-        paths = PathList("list", source.as_posix(), column, print).read(file)
-        return [path.removeprefix(f"{source.as_posix()}/") for path in paths]
+        return list(PathList("list", source.as_posix(), column, print).read(file))
 
     return read
 
@@ -47,6 +46,7 @@ TABLES = [
     (f"id\tpath\n1\t{A}\n2\t{B}\n3\t{C}\n", "2"),
     (f"{A};0,5\n{B};0,7\n{C};1,0\n", "1"),
     (f"{A} 0\n{B} 1\n{C} 2\n", "1"),
+    (f"{A} 0 7\n{B} 1\n{C} 2 3 0.5\n", "1"),
     (f"0 {A}\n1 {B}\n2 {C}\n", "2"),
 ]
 
@@ -82,6 +82,7 @@ def test_a_row_without_its_path_is_reported(read, capsys):
         (f"id,file\n1,{A}\n", "path", 'no column named "path"; it begins with: id,file'),
         (f"path,path\n{A},{B}\n", "path", "several columns"),
         (f"1,{B}\n", "7", "no column 7"),
+        ("\n\n", None, "holds no paths"),
         (f"1,{A}\n", "0", "from 1"),
         (f"{A}\n".encode("utf-16"), None, "UTF-16"),
         pytest.param("x" * 2**21, None, "million", id="long line"),

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 import random
+import time
 import types
 from pathlib import Path
 
@@ -71,6 +72,12 @@ def shapes(root):
         "padded id": shape(lambda s, i: f"{s.root}/2017/{s.ids[i]:012d}.jpg", ids=IDS),
         "plain id": shape(lambda s, i: f"{s.root}/{s.ids[i]}.jpg", ids=torch.tensor(IDS)),
         "the index itself": shape(lambda s, i: f"{s.root}/frame{i + 1:05d}.png"),
+        "an offset": shape(lambda s, i: f"{s.root}/{i + 5000:06d}.png"),
+        "a hundred to a folder": shape(lambda s, i: f"{s.root}/{s.ids[i] // 100:03d}/{s.ids[i]}.jpg", ids=IDS),
+        "folders from a hash": shape(
+            lambda s, i: f"{s.root}/{s.keys[i][:2]}/{s.keys[i][2:4]}/{s.keys[i]}.jpg", keys=[s[4:] * 2 for s in STEMS]
+        ),
+        "keys from JSON": shape(lambda s, i: s.rows[str(i)], rows={str(n): path for n, path in enumerate(full)}),
         "pandas": shape(lambda s, i: f"{s.root}/{s.frame.iloc[i].label}/{s.frame.iloc[i].stem}.jpg", frame=shuffled),
         "pandas by label": shape(lambda s, i: f"{s.root}/{s.frame.loc[i, 'id']}.jpg", frame=shuffled),
         "pandas index": shape(lambda s, i: f"{s.root}/{s.frame.index[i]}.jpg", frame=frame.set_index("stem")),
@@ -149,3 +156,29 @@ def test_the_search_runs_no_code_of_the_users_and_changes_nothing(cached):
     dataset = Shaped(N, lambda s, i: paths[i], loud=Loud(range(N)), counts=collections.defaultdict(int))
     assert list(DataLoader(dataset, None)) == [b"x"] * N
     assert not dataset.counts
+
+
+def test_an_image_with_several_captions(cached):
+    paths = [write(cached / stem, b"x") for stem in STEMS]
+    dataset = Shaped(5 * N, lambda s, i: s.paths[i // 5], paths=paths, captions=["text"] * 5 * N)
+    assert list(DataLoader(dataset, None, sampler=random.Random(0).sample(range(0, 5 * N, 5), N))) == [b"x"] * N
+    assert steadyfs.stats()["read_ahead"] >= N - 5
+
+
+def test_a_search_that_finds_nothing_stops_when_its_time_is_up(cached, monkeypatch):
+    paths, fits = [write(cached / stem, b"x") for stem in STEMS], []
+    monkeypatch.setattr("steadyfs.torch._paths._fit", lambda *args: fits.append(time.sleep(0.6)))
+    assert list(DataLoader(Shaped(N, lambda s, i: paths[i]), None)) == [b"x"] * N
+    assert len(fits) == 2
+
+
+@pytest.mark.parametrize("generator", [False, True])
+def test_a_sampler_that_cannot_be_seen_ahead_is_named_as_the_cause_of_waiting(mount, source, warned, generator):
+    class Sampler:
+        def __iter__(self):
+            return (index for index in range(40)) if generator else iter(range(40))
+
+    paths = [mount.path / write(source / stem, b"x").name for stem in STEMS]
+    mount.set(latency_us=15_000)
+    assert len(list(DataLoader(Shaped(N, lambda s, i: s.paths[i], paths=paths), 2, sampler=Sampler()))) == 20
+    assert ["iter(list(" in message for message in warned()] == [True] * generator

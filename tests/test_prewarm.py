@@ -21,6 +21,7 @@ from .support import (
     free_port,
     make_files,
     picture,
+    posix_only,
     report,
     start,
     until,
@@ -83,6 +84,11 @@ def test_two_at_once_share_the_work_and_max_open(mount, source, monkeypatch):
         (["."], {"include": "*.jpg"}, 5),
         (["."], {"include": ["*.jpg", "*.png"], "exclude": "train/a/"}, 4),
         (["."], {"exclude": ["x1.jpg", "val/*"]}, 4),
+        (["train"], {"exclude": ["*source*", "source/"]}, 3),
+        (["train"], {"include": "train/a/*"}, 2),
+        (["*/b"], {"include": "*.jpg", "exclude": "*what_is*"}, 2),
+        ([], {"files": ["train", "x1.jpg", "train/a/2.png", "gone.png"], "include": "*.jpg"}, 3),
+        ([], {"files": ["a/1.jpg", "b/3.JPG"], "root": "train", "exclude": ["*source*", "b/"]}, 1),
     ],
 )
 def test_what_is_selected(cached, monkeypatch, paths, options, expected):
@@ -91,6 +97,11 @@ def test_what_is_selected(cached, monkeypatch, paths, options, expected):
     monkeypatch.chdir(cached)
     done = steadyfs.prewarm(paths, **options)
     assert (done.matched, done.fetched) == (expected, expected)
+
+
+def test_a_pattern_may_be_a_whole_path(cached):
+    write(cached / "a/1", b"data"), write(cached / "b/1", b"data")
+    assert steadyfs.prewarm(cached, exclude=f"{cached.as_posix()}/a/").fetched == 1
 
 
 def test_symlinks_are_followed_without_looping(mount, source):
@@ -258,3 +269,9 @@ def test_it_stops_transferring_what_cannot_be_kept(cached):
     make_files(cached, 900, 10 * KB)
     assert steadyfs.prewarm(cached).did_not_fit > 800
     assert steadyfs.stats()["bytes_from_source"] < 4.5 * MB
+
+
+@posix_only
+def test_a_pipe_fails_at_once(cached):
+    os.mkfifo(cached / "pipe")
+    assert steadyfs.prewarm(cached / "pipe").failures == {str(cached / "pipe"): "Not a file or a folder"}

@@ -141,3 +141,8 @@ def test_without_a_local_disk_it_runs_uncached_and_warns(mount, source, monkeypa
     write(source / "a", b"data")
     assert [steadyfs.read_bytes(mount.path / "a") for _ in range(2)] == [b"data"] * 2
     assert len(warned()) == 1 and "no local disk" in warned()[0]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/version"), reason="needs /proc")
+def test_the_kernels_own_files_are_never_cached(cached):
+    assert steadyfs.read_bytes("/proc/version").startswith(b"Linux")

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -15,8 +16,8 @@ METHODS = multiprocessing.get_all_start_methods()
 
 
 def in_worker(method, function, *args):
-    with multiprocessing.get_context(method).Pool(1) as pool:
-        return pool.apply(function, args)
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        return pool.submit(function, *args).result()
 
 
 def timeout_in_force():

@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from datetime import UTC, datetime
 from glob import has_magic
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from ._base.system import WRITE_SIZE
 from ._base.text import is_url, printable
 from ._read import process, stream, tree
 from ._read.blocks import MOST_AHEAD, Blocks
-from ._read.routes import Target, absolute, unwrap
+from ._read.routes import Target, spelled_in_full, unwrap
 from ._source import faults
 from ._source.backend import Item
 
@@ -35,6 +35,16 @@ class _File(io.BufferedReader):
     fs: "SteadyFileSystem"
     path: str
     size: int
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """As fsspec's own files do, so that dask and spawned workers can be handed one. It is opened anew."""
+        return _reopened, (self.fs, self.path, self.tell())
+
+
+def _reopened(fs: "SteadyFileSystem", path: str, position: int) -> Any:
+    file = fs.open(path)
+    file.seek(position)
+    return file
 
 
 class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
@@ -76,7 +86,7 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if self._inner:
             path = fsspec.get_filesystem_class(self._inner)._strip_protocol(path)
         elif not is_url(path):
-            return absolute(os.path.expanduser(path) or ".").replace(os.sep, "/").removesuffix("/.") or "/"
+            return spelled_in_full(os.path.expanduser(path) or ".")
         return path.rstrip("/") or path[:1] if "?" not in path else path
 
     def _locate(self, path: str) -> Target:
@@ -210,15 +220,15 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any) -> Any:
         several = isinstance(path, list | tuple)
         paths: list[str] = []
-        for one in self._own_path(list(path) if several else [path]):
+        named = self._own_path(list(path) if several else [path])
+        for one in named:
             # Brackets alone are far more often part of a name: a missing x[1].jpg must not read x1.jpg.
             pattern = "*" in one or ("?" in one and not one.startswith("http"))
             paths += self.expand_path(one, recursive) if pattern or recursive else [one]
         if not several and paths == [self._own_path(path)]:
             return self.cat_file(paths[0], **kwargs)
-        results = self._each(
-            list(dict.fromkeys(paths)), lambda one: self.cat_file(one, **kwargs), on_error, skip_folders=True
-        )
+        found = set(paths) if recursive else set(paths) - set(named)
+        results = self._each(list(dict.fromkeys(paths)), lambda one: self.cat_file(one, **kwargs), on_error, found)
         return {one: result for one, result in results if on_error == "return" or not isinstance(result, Exception)}
 
     def cat_ranges(
@@ -277,7 +287,7 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
             callback.relative_update(source.size)
 
     def _each(
-        self, paths: list[str], read: Callable[[str], Any], on_error: str, skip_folders: bool = False
+        self, paths: list[str], read: Callable[[str], Any], on_error: str, maybe_folders: Container[str] = ()
     ) -> Iterator[tuple[str, Any]]:
         """Read files in turn, while the coming ones are fetched."""
         ahead, step = process.current().reader.ahead, 256
@@ -290,7 +300,7 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 try:
                     yield path, read(path)
                 except OSError as error:
-                    if skip_folders and not isinstance(error, SourceUnavailableError) and self.isdir(path):
+                    if path in maybe_folders and not isinstance(error, SourceUnavailableError) and self.isdir(path):
                         continue
                     if on_error == "raise" or isinstance(error, SourceUnavailableError):
                         raise

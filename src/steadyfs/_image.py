@@ -74,6 +74,8 @@ class _Origin(NamedTuple):
     def corrupt(self, error: Exception) -> CorruptImageError:
         reason = "cannot identify image file" if isinstance(error, UnidentifiedImageError) else str(error)
         name, advice = self.target.shown if self.target else self.shown, "Replace or remove the file."
+        if self.formats is not None and isinstance(error, UnidentifiedImageError):
+            advice = f"Only these formats were tried: {', '.join(self.formats)}."
         if self.target and (source := self.target.route.source):
             process.current().reader.forget(self.target)
             advice = f"It was read from {source.label} twice. {advice}"

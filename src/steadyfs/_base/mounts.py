@@ -32,6 +32,7 @@ class Mount:
     source: str
     root: str = "/"  # the folder of `source` that a bind mount shows
     options: str = field(default="", compare=False)
+    device: int = field(default=0, compare=False)  # its files' st_dev, where the table says
 
     @cached_property
     def remote(self) -> bool:
@@ -40,6 +41,11 @@ class Mount:
     @property
     def fuse(self) -> bool:
         return "fuse" in self.kind
+
+    @property
+    def made_up(self) -> bool:
+        """Whether its files are the kernel's own, whose sizes and times say nothing of their content."""
+        return self.kind in ("proc", "sysfs", "devtmpfs", "cgroup", "cgroup2")
 
     @property
     def in_memory(self) -> bool:
@@ -64,8 +70,11 @@ def _read_table(mountinfo: io.FileIO | None) -> list[Mount]:
 
 def _parse_mountinfo(line: bytes) -> Mount:
     fields = [re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), f) for f in line.rstrip().split(b" ")]
-    kind, source, options = fields[fields.index(b"-", 6) + 1 :][:3]
-    return Mount(*map(os.fsdecode, (fields[4], kind, source, fields[3], options)))
+    kind, source, options = map(os.fsdecode, fields[fields.index(b"-", 6) + 1 :][:3])
+    device = 0
+    if sys.platform == "linux":
+        device = os.makedev(*map(int, fields[2].split(b":")))
+    return Mount(os.fsdecode(fields[4]), kind, source, os.fsdecode(fields[3]), options, device)
 
 
 class MountTable:

@@ -1,7 +1,6 @@
 """Private copies of files, for code that needs a real one. They lie beside the cache but are no part of it."""
 
 import contextlib
-import errno
 import os
 import re
 import shutil
@@ -77,7 +76,8 @@ class Loans:
                     self.sweep()
                 return make(self._folder)
             except OSError as error:
-                if isinstance(error, SourceUnavailableError) or error.errno == errno.ESTALE:
+                named = str(error.filename or self._folder)
+                if isinstance(error, SourceUnavailableError) or not (named in self._folder or self._folder in named):
                     raise  # it is about the source
                 self._job.warn("cache", f"cannot write to {printable(self._folder)} ({error.strerror})")
         return make(None)

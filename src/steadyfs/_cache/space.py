@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from .index import Entry
-from .store import Record, Store, key_of, seal
+from .names import key_of
+from .store import Record, Store, seal
 
 #: A pack in which more than this share is in use is not worth rewriting.
 _MOSTLY_IN_USE = 0.75

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest, xxh3_128_intdigest, xxh32_intdigest
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from .._base.options import CacheSettings
 from .._base.system import Descriptor, allocate, make_private, pread, pwritev, quick_pwrite
@@ -33,11 +33,6 @@ class Record(NamedTuple):
     job: int
     checked: float
     used: float
-
-
-def key_of(name: bytes) -> int:
-    """128 bits: the low half finds the entry, and the high half is part of its checksum."""
-    return xxh3_128_intdigest(name)
 
 
 def seal(checksum: int, checked: float) -> int:

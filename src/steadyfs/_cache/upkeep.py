@@ -1,14 +1,14 @@
 """Checking and clearing the cache, safely beside running jobs."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import space
 from .index import Entry
-from .store import Store, key_of
+from .names import key_of, path_of
+from .store import Store
 
 
 @dataclass
@@ -56,11 +56,6 @@ def clear(store: Store, matches: Callable[[str], bool] | None = None) -> Finding
     else:
         space.rewrite(store, touched, lambda entry: True)
     return removed
-
-
-def path_of(name: bytes) -> str:
-    """A name is the source, the path and, for a block, its number, with NULs between them."""
-    return os.fsdecode([*name.split(b"\0"), b""][1])
 
 
 def _is_sound(store: Store, entry: Entry) -> bool:

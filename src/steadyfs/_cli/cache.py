@@ -1,7 +1,9 @@
 """`steadyfs verify` and `steadyfs clear`."""
 
 import dataclasses
+import glob
 import os
+from fnmatch import fnmatch
 
 import click
 
@@ -39,7 +41,7 @@ def verify(as_json: bool) -> int:
 @click.argument("paths", nargs=-1)
 @output.json_option
 def clear(paths: tuple[str, ...], as_json: bool) -> None:
-    """Remove the cached copies of all files, or of those below PATHS. Running jobs go on."""
+    """Remove the cached copies of all files, or of those below PATHS, which may be globs. Running jobs go on."""
     owner, store = process.current(), existing_store()
     if "" in paths:
         raise click.UsageError("an empty path; to clear everything, give none")
@@ -47,9 +49,14 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
     tops = [
         redact(name).removesuffix("/") if is_url(name) else owner.table.resolve(absolute(name)).path for name in names
     ]
+    patterns = [form for top in tops if glob.has_magic(top) for form in (top, top + "/*")]
+
+    def matches(path: str) -> bool:
+        return any(is_below(path, top) for top in tops) or any(fnmatch(path, pattern) for pattern in patterns)
+
     removed = upkeep.Findings()
     if store:
-        removed = upkeep.clear(store, (lambda path: any(is_below(path, top) for top in tops)) if tops else None)
+        removed = upkeep.clear(store, matches if tops else None)
         owner.loans.sweep()
     if as_json:
         output.say_json({"cache_folder": owner.cache.folder, "entries": removed.entries, "bytes": removed.bytes})

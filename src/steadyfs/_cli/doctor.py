@@ -22,7 +22,7 @@ from .._base.text import is_url, redact, span
 from .._cache.place import ends_with_job
 from .._prewarm import select
 from .._read import process, stream, tree
-from .._read.routes import Target, absolute, unwrap
+from .._read.routes import Target, absolute, spelled_in_full, unwrap
 from .._source.pool import start_thread
 from . import output
 from .output import say
@@ -123,7 +123,7 @@ def _measure(path: str) -> Iterator[Report]:
         return next(entered) < 4 * depth and time.monotonic() - began < _MEASURE_FOR
 
     entered = itertools.count()
-    files = select.below(select.spelled_in_full(path), lambda *_: None, enter) if is_folder else [path]
+    files = select.files_below(spelled_in_full(path), lambda *_: None, enter) if is_folder else [path]
     count = total = 0
     seconds = 0.0
     for file in itertools.islice(files, 200):

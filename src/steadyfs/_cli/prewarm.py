@@ -60,7 +60,7 @@ def prewarm(
             options["files"] = PathList(from_file, root, column, output.note).read(listing)
         progress = stack.enter_context(_bar()) if sys.stderr.isatty() else _log()
         try:
-            report = _prewarm.prewarm(paths, progress=progress, **options)
+            report = _prewarm.prewarm(paths, root=root, progress=progress, **options)
         except FileNotFoundError as error:
             hint = "; are the list's names relative to a --root?" if from_file and not root else ""
             raise click.UsageError(f"no file matched{f': {error.filename}' if error.filename else ''}{hint}") from None

@@ -1,5 +1,6 @@
 """`steadyfs run`."""
 
+import contextlib
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 import click
 
 from .._base import handover
+from .._read import process, tree
 from . import output
 
 _EXAMPLES = """\b
@@ -29,7 +31,12 @@ def run(roots: tuple[str, ...], command: tuple[str, ...]) -> int:
     """Run a Python program, unedited, with its reads below the roots going through steadyfs."""
     from .._install import checked_roots
 
-    environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(checked_roots(*roots))}
+    folders = checked_roots(*roots)
+    for folder in folders if roots else ():  # a config may be shared with machines that have other mounts
+        with contextlib.suppress(PermissionError):
+            if tree.or_missing(tree.ask_info(process.current().router.locate(folder))) is None:
+                output.note(f"steadyfs: the root {folder} does not exist. Is it misspelt, or not mounted?")
+    environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(folders)}
     boot = str(Path(__file__).parent.parent / "_install" / "boot")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     if file := handover.values["settings"].file:  # also for processes that start in another folder

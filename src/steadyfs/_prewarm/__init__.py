@@ -6,17 +6,19 @@ import os
 from collections.abc import Callable, Iterable
 
 from .._base import options as parse
+from .._base.text import printable
 from .._read.routes import AnyPath
-from . import select
 from .lane import Options
 from .report import Report
 from .run import Run
+from .select import Selection
 
 
 def prewarm(
     paths: AnyPath | Iterable[AnyPath] = (),
     *,
     files: Iterable[AnyPath] = (),
+    root: AnyPath | None = None,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     jobs: int | None = None,
@@ -30,6 +32,7 @@ def prewarm(
     Args:
         paths: Folders, files, glob patterns or URLs.
         files: Names that are taken literally, which saves a round trip for each.
+        root: The folder or URL that relative names in `files` are in.
         include, exclude: Patterns for a file's name or the end of its path, such as "*.jpg".
         jobs: The most files to fetch at once. `max_open` holds too.
         rate: The most bytes a second, as a number or a size such as "50MB".
@@ -37,14 +40,18 @@ def prewarm(
         check_images: Also decode each image, and report the corrupt ones as failed.
         progress: Called with the report so far, from another thread, several times a second.
     """
-    per_second = None if rate is None else parse.size(str(rate).removesuffix("/s"))
+    try:
+        per_second = None if rate is None else parse.size(str(rate).removesuffix("/s"))
+    except ValueError as error:
+        raise ValueError(f"rate {printable(repr(rate))}: {error}") from None
     if (jobs is not None and jobs < 1) or per_second == 0:
         raise ValueError("jobs and rate must be above zero")
     names = map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths)
     patterns = [[given] if isinstance(given, str) else list(given) for given in (include, exclude)]
     run = Run(Options(jobs, per_second, dry_run, check_images), progress)
-    literal = (select.spelled_in_full(os.fsdecode(name)) for name in files)
-    run.warm(itertools.chain(select.files(names, run.failed), literal), lambda found: select.filtered(found, *patterns))
+    selection = Selection(patterns[0], patterns[1], run.failed)
+    listed = selection.listed(map(os.fsdecode, files), os.fsdecode(root or ""))
+    run.warm(itertools.chain(selection.named(names), listed), selection.below)
     report = run.report
     if report.missing == report.matched:
         raise FileNotFoundError(errno.ENOENT, "No file matched", *list(report.failures)[:1])

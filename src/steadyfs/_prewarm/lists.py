@@ -11,13 +11,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from .._base.text import is_url, printable
+from .._base.text import printable
 from .._read import process, tree
+from .select import in_root
 
 _HEAD = 40  # lines that are looked at to tell how the rest is to be read
 _LONGEST_LINE = 1 << 20
 _SPACES = " "
 _SEPARATORS = (",", ";", "\t", "|", _SPACES)
+_FILE_NAME = re.compile(r"^\S*\.[a-zA-Z]\w{0,7}$")
 
 
 class ListError(ValueError):
@@ -44,7 +46,9 @@ class PathList:
         text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="")
         try:
             names = self._between_nuls(text) if b"\0" in start and not self._column else self._names(self._lines(text))
-            yield from map(self._full, names)
+            if (first := next(names, None)) is None:
+                raise ListError(f"{self._name} holds no paths")
+            yield from itertools.chain([first], names)
         except csv.Error as error:
             raise ListError(f"{self._name} is not a valid table: {error}") from None
 
@@ -128,10 +132,7 @@ class PathList:
 
         def is_title(name: str) -> bool:
             return (
-                bool(real)
-                and not self._known[name]
-                and not re.search(r"^\S*\.[a-zA-Z]\w{0,7}$", name)
-                and _suffix(name) not in suffixes
+                bool(real) and not self._known[name] and not _FILE_NAME.search(name) and _suffix(name) not in suffixes
             )
 
         return len(list(itertools.takewhile(is_title, names)))
@@ -141,15 +142,12 @@ class PathList:
         names, locate = list(names), process.current().router.locate
         self._known |= {name: False for name in names if not name or "\0" in name}
         new = dict.fromkeys(name for name in names if name not in self._known)
-        for name, pending in tree.ahead(new, lambda name: tree.ask_info(locate(self._full(name)))):
+        for name, pending in tree.ahead(new, lambda name: tree.ask_info(locate(in_root(name, self._root)))):
             try:
                 self._known[name] = tree.or_missing(pending) is not None
             except PermissionError:
                 self._known[name] = True
         return sum(self._known[name] for name in names)
-
-    def _full(self, name: str) -> str:
-        return name if not self._root or is_url(name) or os.path.isabs(name) else tree.join(self._root, name)
 
 
 class _Column:
@@ -161,7 +159,10 @@ class _Column:
     def __call__(self, lines: Iterable[str]) -> Iterator[str]:
         for row in itertools.islice(_rows(lines, self._separator, whole=not isinstance(lines, list)), self._skip, None):
             if self._separator == _SPACES and len(row) > self.width > self._at:  # spaces within the path
-                yield " ".join(row[self._at :][: len(row) - self.width + 1])
+                words = row[self._at :][: len(row) - self.width + 1]
+                # Rows may also differ in their number of labels. Then the path ends with its suffix.
+                last = max((at for at, word in enumerate(words) if _FILE_NAME.search(word)), default=len(words))
+                yield " ".join(words[: last + 1])
             elif len(row) > self._at and row[self._at].strip():
                 yield row[self._at]
             elif any(map(str.strip, row)):

@@ -15,7 +15,7 @@ from .._read import process
 from .._source import urls
 from .._source.call import Cancelled
 from .._source.pool import start_thread
-from . import helpers, select
+from . import helpers
 from .lane import Lane, Options
 from .report import Report
 
@@ -49,14 +49,14 @@ class Run:
             self.report.matched += 1
             self.report.fail(path, error)
 
-    def warm(self, paths: Iterable[str], keep: Callable[[Iterable[str]], Iterable[str]]) -> None:
+    def warm(self, paths: Iterable[str], below: Callable[[str], Iterable[str]]) -> None:
         try:
-            self._pass(keep(paths))
+            self._pass(paths)
             # A list may name folders too, which shows only when they are opened.
             folders, self._folders = self._folders, []
             self.report.matched -= len(folders)
             if folders:
-                self._pass(keep(path for top in _outermost(folders) for path in select.below(top, self.failed)))
+                self._pass(path for top in _outermost(folders) for path in below(top))
         finally:
             self._stopped = True
             self.report.seconds = time.monotonic() - self._began

@@ -10,7 +10,8 @@ from .._base.board import BYTES_FROM_CACHE, HITS, MISSES, OUTAGE_HITS, READ_AHEA
 from .._base.job import Job
 from .._cache.cache import Cache, Claim
 from .._cache.index import Entry
-from .._cache.store import BLOCK, HEAD, WHOLE, Record, key_of
+from .._cache.names import key_of, of_block
+from .._cache.store import BLOCK, HEAD, WHOLE, Record
 from .._source.backend import Version
 from .._source.call import Call, Cancelled, Superseded
 from .._source.source import Source
@@ -236,4 +237,4 @@ class Reader:
 
 
 def _name(target: Target, block: Block | None) -> bytes:
-    return target.name if block is None else b"%s\0%d" % (target.name, block.number)
+    return target.name if block is None else of_block(target.name, block.number)

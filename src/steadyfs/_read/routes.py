@@ -21,6 +21,7 @@ from .._base.mounts import Mount, MountTable, link_target
 from .._base.options import Policy
 from .._base.settings import Settings, Table
 from .._base.text import is_url, redact
+from .._cache import names
 from .._source import urls
 from .._source.backend import Backend, ServerClock, Spool, token
 from .._source.call import Call
@@ -91,6 +92,12 @@ def unwrap(url: str) -> str:
         url = url.partition("://")[2]
         return url.removeprefix("/") if _WINDOWS and url[2:3] == ":" else url
     return url
+
+
+def spelled_in_full(name: str) -> str:
+    """A URL as it is, and a path from the root, with forward slashes."""
+    name = unwrap(name)
+    return name if is_url(name) or not name else absolute(name).replace(os.sep, "/").removesuffix("/.") or "/"
 
 
 def is_below(path: str, folder: str) -> bool:
@@ -190,10 +197,10 @@ class Router:
             resolved, mount, links = self._table.resolve(path)
         spellings = [resolved] if ".." in path.split(os.sep) else [resolved, path]
         policy = settings.policy(self.table_for(*map(os.path.normpath, spellings)))
-        cached = mount.remote if policy.use_cache is None else policy.use_cache
+        cached = mount.remote if policy.use_cache is None else policy.use_cache and not mount.made_up
         layout, base = self._layout(), os.path.join(resolved, "")
         apart = _NO_FILES.union(*(layout.apart.get(folder, ()) for folder in (resolved, path.rstrip(os.sep))))
-        prefix = f"{mount.kind} {redact(mount.source)} {mount.root}\0{base}"
+        prefix = names.join(f"{mount.kind} {redact(mount.source)} {mount.root}", base)
         source = self._source_of(mount) if mount.remote or cached else None
         return Route(base, source, policy, cached, prefix, mount, links, apart, layout.expires)
 
@@ -220,8 +227,8 @@ class Router:
         memo = f"{url.partition(':')[0]} {urls.is_chain(url)} {place} {token(login, extra) if login or extra else ''}"
         route = self._routes.get(memo) or self._remember(memo, self._route_url(url, place, login, extra or {}))
         # What redaction removes may name another file, so a one-way hash of it stays in the name.
-        hidden = "" if plain == url else "\0" + hashlib.sha256(os.fsencode(url)).hexdigest()[:32]
-        return Target(route, url, os.fsencode(route.prefix + plain + hidden), plain)
+        name = plain if plain == url else names.join(plain, hashlib.sha256(os.fsencode(url)).hexdigest()[:32])
+        return Target(route, url, os.fsencode(route.prefix + name), plain)
 
     def _route_url(self, url: str, place: str, login: str, extra: Mapping[str, Any]) -> Route:
         policy = settings.policy(self.table_for(place))
@@ -230,7 +237,7 @@ class Router:
         label = f"{root} at {endpoint}" if "://" in endpoint else root
         variant = token(url.partition(":")[0], urls.is_chain(url), login, options)
         source = self._source(label, variant, label, lambda clock: urls.backend(url, options, clock, self._spool))
-        return Route("", source, policy, policy.use_cache is not False, f"{endpoint}\0", options=extra)
+        return Route("", source, policy, policy.use_cache is not False, names.join(endpoint, ""), options=extra)
 
 
 def _has_moved(route: Route) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 
 class Attributes(NamedTuple):
+    device: int
     nlink: int
     mode: int
     inode: int
@@ -20,15 +21,14 @@ class Attributes(NamedTuple):
 
 def of(found: os.stat_result) -> Attributes:
     blocks = getattr(found, "st_blocks", 0)
-    return Attributes(
-        found.st_nlink, found.st_mode, found.st_ino, found.st_size, blocks, found.st_ctime_ns, found.st_mtime_ns
-    )
+    times = found.st_ctime_ns, found.st_mtime_ns
+    return Attributes(found.st_dev, found.st_nlink, found.st_mode, found.st_ino, found.st_size, blocks, *times)
 
 
 if sys.platform == "linux":
     _libc, _libc_with_gil = ctypes.CDLL(None, use_errno=True), ctypes.PyDLL(None, use_errno=True)
     _CURRENT_FOLDER, _EMPTY_PATH, _FORCE_SYNC, _DONT_SYNC, _BASIC_STATS = -100, 0x1000, 0x2000, 0x4000, 0x7FF
-    _STATX = struct.Struct("=16xI8xH2xQQQ40xqI4xqI")
+    _STATX = struct.Struct("=16xI8xH2xQQQ40xqI4xqI12xII")
     _Buffer = ctypes.c_char * 256
     _OPENAT2, _RESOLVE_CACHED = 437, 0x20
 
@@ -45,9 +45,9 @@ if sys.platform == "linux":
         buffer = _Buffer()
         if libc.statx(fd, path, flags, _BASIC_STATS, buffer):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        nlink, mode, inode, size, blocks, ctime, ctime_ns, mtime, mtime_ns = _STATX.unpack_from(buffer)
+        nlink, mode, inode, size, blocks, ctime, ctime_ns, mtime, mtime_ns, major, minor = _STATX.unpack_from(buffer)
         times = ctime * 10**9 + ctime_ns, mtime * 10**9 + mtime_ns
-        return tuple.__new__(Attributes, (nlink, mode, inode, size, blocks, *times))
+        return tuple.__new__(Attributes, (os.makedev(major, minor), nlink, mode, inode, size, blocks, *times))
 
     def can_ask_server() -> bool:
         """Old kernels, old C libraries and some sandboxes have no statx."""

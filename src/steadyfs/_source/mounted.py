@@ -47,8 +47,10 @@ class Mounted(Backend):
             finally:
                 descriptors.release(fd)
         self._unstick(call)
-        found = attributes.of(stat(call.path)) if self._fresh_names else self._current(call.path)
-        if self._fresh_names is None:
+        found = attributes.of(stat(call.path)) if self._fresh_names else None
+        if found is None or (self._mount.remote and not self._is_own(found)):
+            found = self._current(call.path)
+        if self._fresh_names is None and self._is_own(found):
             self._learn(call.path)
         return self._token(found)
 
@@ -61,7 +63,7 @@ class Mounted(Backend):
                 found = self._current(fd)
             if not modes.S_ISREG(found.mode):
                 raise faults.failure(errno.EISDIR) if modes.S_ISDIR(found.mode) else OSError(errno.EINVAL, "Not a file")
-            if self._fresh_names is None:
+            if self._fresh_names is None and self._is_own(found):
                 self._learn(call.path)
             call.stir()
             version, at_rest = self._settle(found)
@@ -69,7 +71,8 @@ class Mounted(Backend):
                 return Fetched(self._confirm(fd, version), None)
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
             call.make_room(end - start)
-            in_one = at_rest and span is None and 0 < end < self._snapshots.limit and call.policy.use_cache is not False
+            # Without our cache, the kernel's is worth filling.
+            in_one = at_rest and span is None and self._is_own(found) and call.policy.use_cache is not False
             if not in_one or (data := self._snapshots.read(fd, end)) is None:
                 data = reads.read(fd, start, end, version, call)
                 self._confirm(fd, version)
@@ -104,6 +107,13 @@ class Mounted(Backend):
         if isinstance(error, FileNotFoundError) and self._table.has_dropped(self._mount):
             return _dropped()
         return error
+
+    def _is_own(self, found: Attributes) -> bool:
+        """False where a symlink on this mount leads to another, of whose ways we know nothing."""
+        if found.device != self._mount.device:  # as it also is after a remount
+            now = self._table.current().get(self._mount.point, self._mount)
+            self._mount = now if now == self._mount else self._mount
+        return found.device == self._mount.device
 
     def _require_mount(self) -> None:
         if self._table.has_dropped(self._mount):

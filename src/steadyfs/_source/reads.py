@@ -30,13 +30,14 @@ class Snapshots:
 
     def __init__(self, mount: Mount) -> None:
         most = re.search(r"max_read=(\d+)", mount.options)
-        #: Files below this size can be read so.
-        self.limit = min(int(most[1]) if most else _FUSE_REQUEST, _FUSE_REQUEST) * mount.fuse * mount.remote
-        self.limit *= sys.platform == "linux"
+        possible = sys.platform == "linux" and mount.fuse and mount.remote
+        self._limit = min(int(most[1]) if most else _FUSE_REQUEST, _FUSE_REQUEST) if possible else 0
         self._buffers: list[memoryview] = []
 
     def read(self, fd: int, size: int) -> bytes | None:
-        """None if the mount cannot do it."""
+        """None if it cannot be done for this size or on this mount. The kernel never asks about an empty file."""
+        if not 0 < size < self._limit:
+            return None
         try:
             buffer = self._buffers.pop()
         except IndexError:
@@ -54,7 +55,7 @@ class Snapshots:
             set_direct(fd, False)
         finally:
             self._buffers.append(buffer)
-        self.limit = 0
+        self._limit = 0
         return None
 
 

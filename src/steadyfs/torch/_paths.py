@@ -13,6 +13,7 @@ import operator
 import os
 import re
 import sys
+import time
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -31,6 +32,8 @@ _MOST_OBJECTS = 500
 _MOST_FIELDS = 4000
 _EXAMPLES = 6
 _EAGER_FITS = 8  # after these, each further one waits for twice as many wrong guesses
+#: Searching may take this many seconds, and this share of the time after them.
+_FIRST_SECONDS, _SHARE = 1.0, 0.02
 
 
 class PathFinder:
@@ -41,6 +44,7 @@ class PathFinder:
         self._rules: dict[int, dict[int, _Rule]] = defaultdict(dict)  # by innermost data set, and by order of reading
         self._inner: dict[int, Any] = {}
         self._surprises = 0
+        self._began, self._searched = time.monotonic(), 0.0
 
     @property
     def is_lost(self) -> bool:
@@ -62,7 +66,10 @@ class PathFinder:
             if path not in expected:
                 expected.add(path)
                 self._surprises += 1
-                changed |= rules.setdefault(position, _Rule()).learn(layers, keys, path)
+                now = time.monotonic()
+                if self._searched < _FIRST_SECONDS + _SHARE * (now - self._began):
+                    changed |= rules.setdefault(position, _Rule()).learn(layers, keys, path)
+                    self._searched += time.monotonic() - now
         if changed:
             live = [rule for group in self._rules.values() for rule in group.values() if rule.parts]
             self.has_rules, self.is_proven = bool(live), any(rule.right for rule in live)
@@ -187,6 +194,7 @@ def _indexer(value: Any) -> Callable[[Any], Any] | None:
 def _tables(layers: list[Any]) -> list[Callable[[Any], Any]]:
     """A look-up for each sequence, column and dict that lies within three steps of the data set."""
     tables: list[Callable[..., Any]] = []
+    lists: list[list[Any]] = []
     seen: set[int] = set()
     todo = deque((layer, 0) for layer in reversed(layers))
     while todo and len(seen) < _MOST_OBJECTS:
@@ -205,13 +213,21 @@ def _tables(layers: list[Any]) -> list[Callable[[Any], Any]]:
             tables.append(lambda key, labels=value: labels[operator.index(key)])
         elif indexer := _indexer(value):
             tables.append(indexer)
-            if type(value) is list and value:  # a data set that repeats its files
-                tables.append(lambda key, items=value: items[key % len(items)])
+            if type(value) is list and value:
+                lists.append(value)
+            elif isinstance(value, dict):  # as JSON gives numbers back
+                tables.append(lambda key, rows=value: dict.get(rows, str(key)))
             if isinstance(value, dict | list | tuple) and len(value) <= _MOST_FILES:
                 inside = list(value.values() if isinstance(value, dict) else value)
         else:
             inside = _attributes(value)
         todo += [(item, depth + 1) for item in inside if depth < 3]
+    # A data set may repeat its files: all over again, or each in a row, as for an image with five captions.
+    longest = max(map(len, lists), default=0)
+    for items in lists:
+        tables.append(lambda key, items=items: items[key % len(items)])
+        if _MOST_FILES < len(items) < longest and not longest % len(items):
+            tables.append(lambda key, items=items: items[key // (longest // len(items))])
     return tables
 
 
@@ -259,9 +275,13 @@ def _scalars(field: _Field | None, depth: int = 0) -> Iterator[_Field]:
 def _texts(field: _Field, paths: list[str]) -> Iterator[_Field | None]:
     """The ways in which a value may appear in a path."""
     if isinstance(field.values[0], int):
-        widths = sorted({len(run) for run in re.findall(r"\d+", paths[-1])}, reverse=True)
-        for plus, width in itertools.product((0, 1), [*widths, 1]):
-            yield field.then(lambda value, plus=plus, width=width: f"{value + plus:0{width}d}")  # type: ignore[misc]
+        runs = re.findall(r"\d{1,18}", paths[-1])
+        # Numbering may start anywhere, and folders may hold a round number of files. One example would fit any such.
+        several = len(set(field.values)) > 1
+        sums = [(plus, 1) for plus in (0, 1, *(int(run) - field.values[-1] for run in runs * several))]
+        sums += [(0, 10**power) for power in (2, 3, 4) * several]
+        for (plus, per), width in itertools.product(sums, [*sorted(set(map(len, runs)), reverse=True), 1]):
+            yield field.then(partial(_number, plus, per, width))
         return
     name = field.then(os.path.basename)
     for text in filter(None, (field, name)):
@@ -278,6 +298,11 @@ def _texts(field: _Field, paths: list[str]) -> Iterator[_Field | None]:
         yield field.then(lambda value, at=at: value.split()[at])  # type: ignore[misc]
         yield field.then(lambda value, at=at: value.split("_")[at])  # type: ignore[misc]
         yield field.then(lambda value, at=at: value[at] if len(value) > 8 else "")  # type: ignore[misc]
+        yield field.then(lambda value, at=at: value[2 * at :][:2] if len(value) > 8 else "")  # type: ignore[misc]
+
+
+def _number(plus: int, per: int, width: int, value: int) -> str:
+    return f"{(value + plus) // per:0{width}d}"
 
 
 def _shared_start(values: list[str]) -> int:

@@ -4,13 +4,21 @@ import importlib
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._base.text import redact
 from ..backend import Backend, ServerClock, Spool, token
 
-_TUNED = {"http": "web", "https": "web", "s3": "s3", "s3a": "s3", "sftp": "sftp", "ssh": "sftp"}
-_EXTRAS = {"web": "http", "s3": "s3", "sftp": "sftp"}
+
+class _Kind(NamedTuple):
+    module: str
+    backend: str
+    extra: str = ""
+
+
+_ANY = _Kind("generic", "AnyStore")
+_WEB, _S3, _SFTP = _Kind("web", "WebStore", "http"), _Kind("s3", "S3Store", "s3"), _Kind("sftp", "SftpStore", "sftp")
+_TUNED = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "sftp": _SFTP, "ssh": _SFTP}
 
 
 def is_tuned(url: str) -> bool:
@@ -30,7 +38,7 @@ def root_of(url: str) -> str:
 
 def endpoint(url: str, options: Mapping[str, Any]) -> str:
     """What else, beside the URL, decides which bytes it names. Options that we do not know are only hashed."""
-    if _TUNED.get(url.partition("://")[0]) != "s3":
+    if _TUNED.get(url.partition("://")[0]) is not _S3:
         return f"{token(sorted(options.items())):x}" if options else ""
     from fsspec.config import conf
 
@@ -41,10 +49,11 @@ def endpoint(url: str, options: Mapping[str, Any]) -> str:
 
 
 def backend(url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> Backend:
-    module = _TUNED.get(url.partition("://")[0], "generic")
+    kind = _TUNED.get(url.partition("://")[0], _ANY)
     try:
-        made: Backend = importlib.import_module(f"{__name__}.{module}").Store(url, options, clock, spool)
+        module = importlib.import_module(f"{__name__}.{kind.module}")
+        made: Backend = getattr(module, kind.backend)(url, options, clock, spool)
     except ImportError as error:
-        extra = f": install steadyfs with its [{_EXTRAS[module]}] extra" if module in _EXTRAS else ""
+        extra = f": install steadyfs with its [{kind.extra}] extra" if kind.extra else ""
         raise ImportError(f"Cannot read {root_of(url)} ({error}){extra}") from None
     return made

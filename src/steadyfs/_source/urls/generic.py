@@ -46,7 +46,7 @@ def wait_for(coroutine: Coroutine[Any, Any, T], call: Call[Any]) -> T:
         future.cancel()
 
 
-class Store(Backend):
+class AnyStore(Backend):
     width = 16
 
     def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:

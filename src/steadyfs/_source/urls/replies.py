@@ -10,7 +10,7 @@ from . import generic
 from .body import UNKNOWN, Body
 
 
-class Store(generic.Store):
+class ReplyingStore(generic.AnyStore):
     width = 32
 
     def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:

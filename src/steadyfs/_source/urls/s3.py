@@ -18,7 +18,7 @@ from .generic import CHUNK, absent_beside, wait_for
 _CLIENT = {"retries": {"total_max_attempts": 1}, "read_timeout": 86400, "max_pool_connections": 128}
 
 
-class Store(replies.Store):
+class S3Store(replies.ReplyingStore):
     def connect(self, call: Call[Any], **options: Any) -> Any:
         fs = super().connect(call)
         fs.config_kwargs = {**_CLIENT, **fs.config_kwargs}

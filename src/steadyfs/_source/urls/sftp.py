@@ -15,7 +15,7 @@ from . import generic
 _REQUEST = 32768
 
 
-class Store(generic.Store):
+class SftpStore(generic.AnyStore):
     width = 8
 
     def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:

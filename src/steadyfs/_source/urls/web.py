@@ -19,7 +19,7 @@ _NO_SUCH_RANGE = 416
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 
 
-class Store(replies.Store):
+class WebStore(replies.ReplyingStore):
     def check(self, call: Call[Any]) -> int:
         return wait_for(self._peek(self.client(call), call.path), call)[0].token
 
