@@ -22,10 +22,10 @@ test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE
 
 # The lowest versions that pyproject.toml allows, and the newest Python, both without torch.
-# pip cannot resolve the S3 server beside the former, so that run leaves S3 out.
-test-oldest:
+# pip cannot resolve the S3 server beside the former, so that run borrows it from the main environment.
+test-oldest: .venv/dev
 	$(call environment,.venv-oldest,$(PYTHON),--group test -c tests/oldest.txt '.[s3$(,)http$(,)sftp]')
-	.venv-oldest/bin/python $(PYTEST) -n 3
+	MOTO_PYTHON=$(CURDIR)/$(BIN)/python .venv-oldest/bin/python $(PYTEST) -n 3
 
 NEWEST ?= python3.13
 test-newest:

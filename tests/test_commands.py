@@ -11,7 +11,7 @@ import pytest
 
 import steadyfs
 
-from .support import KB, MB, command, disk_use, files_in, finish, make_files, report, start, until, write
+from .support import KB, MB, command, disk_use, files_in, finish, make_files, posix_only, report, start, until, write
 
 
 @pytest.mark.parametrize("name", ["", "prewarm", "status", "doctor", "verify", "clear", "run"])
@@ -63,6 +63,13 @@ def test_watch_repeats():
         lines = [json.loads(child.stdout.readline()) for _ in range(2)]
         child.kill()
     assert lines[0] == lines[1]
+    with subprocess.Popen([sys.executable, "-m", "steadyfs", "status", "--watch"], stdout=-1) as child:
+        assert child.stdout.readline().startswith(b"--- ")
+        child.kill()
+
+
+def test_with_no_command_it_shows_its_help():
+    assert "prewarm" in command().stdout
 
 
 def test_doctor_measures_and_says_where_each_setting_came_from(mount, source, tmp_path, monkeypatch):
@@ -94,6 +101,15 @@ def test_doctor_on_a_local_folder_and_an_unsuitable_cache(source, monkeypatch):
     assert "PROBLEM" in command("doctor", source / "missing", expect=1).stdout
     monkeypatch.setenv("STEADYFS_CACHE_MIN_FREE", "99.9%")
     assert "min_free" in report("doctor", source)["cache"]["problem"]
+
+
+@posix_only
+def test_doctor_advises_on_a_cache_that_ends_with_the_job_and_on_few_descriptors(source, tmp_path, monkeypatch):
+    import resource
+
+    monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path))
+    text = command("doctor", source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))).stdout
+    assert "each job starts cold" in text and "Only 256 descriptors" in text
 
 
 def test_verify_drops_damage_and_leftovers(cached, cache):

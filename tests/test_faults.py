@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import random
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import pytest
 import steadyfs
 from steadyfs._source import source as source_module
 
-from .support import KB, MB, assert_nothing_left, make_files, python, write
+from .support import KB, MB, assert_nothing_left, make_files, posix_only, python, write
 
 
 def read_all(mount, files, threads=8):
@@ -151,6 +152,14 @@ def test_a_plain_path_is_literal(mount, source, name, monkeypatch):
     for path in (mount.path / name, os.fsencode(mount.path / name), name, f"./{name}", f"file://{mount.path}/{name}"):
         assert steadyfs.read_bytes(path) == b"right"
     assert steadyfs.stats()["misses"] == 1
+
+
+@posix_only
+def test_a_pipe_is_refused(cached):
+    os.mkfifo(cached / "pipe")
+    with subprocess.Popen(["sh", "-c", "echo > pipe"], cwd=cached), pytest.raises(OSError) as raised:
+        steadyfs.read_bytes(cached / "pipe")
+    assert str(pickle.loads(pickle.dumps(raised.value))) == f"[Errno 22] Not a file: '{cached}/pipe'"
 
 
 def test_an_empty_file(mount, source, both_ways_of_reading):

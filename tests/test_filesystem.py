@@ -265,3 +265,43 @@ def test_copies_that_a_killed_job_left_are_removed(cached):
     assert os.path.exists(left)
     with steadyfs.local_path(cached / "a"):
         until(lambda: not os.path.exists(left))
+
+
+def test_get_file_makes_folders_fills_file_objects_and_leaves_nothing_after_a_failure(tree):
+    fs, buffer = steadyfs.filesystem(), io.BytesIO()
+    fs.get_file(f"{tree}/a.txt", buffer)
+    assert buffer.getvalue() == b"A"
+    fs.get_file(f"{tree}/sub", "made")
+    with pytest.raises(FileNotFoundError):
+        fs.get_file(f"{tree}/missing", "copy")
+    with pytest.raises(IsADirectoryError):
+        fs.get_file(f"{tree}/a.txt", "made")
+    assert os.listdir() == ["made"]
+
+
+def test_a_folder_that_cannot_be_listed_is_handled_as_on_error_says(tree):
+    fs, errors, missing = steadyfs.filesystem(), [], f"{tree}/missing"
+    assert list(fs.walk(missing)) == list(fs.walk(missing, on_error=errors.append)) == []
+    assert [type(error) for error in errors] == [FileNotFoundError]
+    with pytest.raises(FileNotFoundError):
+        list(fs.walk(missing, on_error="raise"))
+    with pytest.raises(FileNotFoundError):
+        fs.cat(f"{tree}/*.none")
+    with pytest.raises(ValueError, match="maxdepth"):
+        fs.find(tree, maxdepth=0)
+
+
+def test_a_folder_that_is_denied_is_not_taken_for_an_empty_one(mount):
+    mount.set(error_ppm=1_000_000, error_errno=errno.EACCES)
+    with pytest.raises(PermissionError):
+        steadyfs.filesystem().find(mount.path)
+    assert list(steadyfs.filesystem().walk(mount.path, on_error="omit")) == []
+
+
+def test_an_error_of_the_source_is_not_blamed_on_the_disk_for_copies(mount, source, warned, monkeypatch):
+    monkeypatch.setattr("steadyfs._source.mounted.WHOLE_LIMIT", 10)
+    with steadyfs.open(mount.path / write(source / "a", bytes(100)).name) as file:
+        (source / "a").unlink()
+        with pytest.raises(FileNotFoundError):
+            file.fileno()
+    assert warned() == []

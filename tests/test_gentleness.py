@@ -3,6 +3,7 @@
 import hashlib
 import random
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -170,3 +171,44 @@ def test_stalled_read_ahead_keeps_no_reader_waiting(mount, source):
     mount.set(stall_ppm=0)
     steadyfs.read_bytes(mount.path / names[0])
     assert steadyfs.stats()["timeouts"] == 0
+
+
+def test_a_stopped_process_that_is_evicting_holds_no_read_up_for_long(cached):
+    steadyfs.configure(cache_max_size="500kB")
+    files = make_files(cached, 60)
+    script = """
+        steadyfs.read_bytes(sys.argv[1])
+        store = steadyfs._read.process.current().cache._store
+        print(store.index.file.try_lock(steadyfs._cache.index.EVICTING), flush=True)
+        sys.stdin.readline()
+    """
+    child = start(script, cached / "0000.bin", stdin=-1)
+    assert child.stdout.readline() == "True\n"
+    for _ in range(3):
+        assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
+    assert 1 <= steadyfs.stats()["wait_seconds"] < 10
+    finish(child)
+
+
+def test_without_shared_memory_it_reads_on_its_own(cached, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEADYFS_RUNTIME_DIR", str(write(tmp_path / "a file", b"")))
+    files = make_files(cached, 5)
+    for _ in range(2):
+        assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
+    assert steadyfs.stats()["hits"] == 5
+
+
+@pytest.mark.parametrize("spare", [0, 3])
+def test_reads_go_on_when_no_more_threads_are_to_be_had(cached, monkeypatch, spare):
+    files = make_files(cached, 30, 2 * 10**6)
+    steadyfs.read_bytes(write(cached / "first", b"x"))
+    allowed, start_thread = iter(range(spare)), threading.Thread.start
+
+    def start_or_refuse(thread):
+        if next(allowed, None) is None:
+            raise RuntimeError("can't start new thread")
+        start_thread(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_or_refuse)
+    steadyfs.prefetch(cached / name for name in files)
+    assert {name: steadyfs.read_bytes(cached / name) for name in files} == files

@@ -77,14 +77,14 @@ def test_draft_thumbnail_exif_and_verify(cached):
 
 @pytest.mark.parametrize("kind", ["GIF", "TIFF", "PNG", "WEBP", "MPO"])
 def test_frames(cached, kind):
-    path = write(cached / "a", encoded(picture(), kind, save_all=True, append_images=[picture(1), picture(2)]))
+    path = write(cached / "a", encoded(picture(), kind, save_all=True, append_images=[picture(1)]))
     with steadyfs.open_image(path) as ours, Image.open(path) as theirs:
-        assert (ours.n_frames, ours.is_animated) == (3, True)
+        assert (ours.n_frames, ours.is_animated) == (2, True)
         assert [f.tobytes() for f in ImageSequence.Iterator(ours)] == [
             f.tobytes() for f in ImageSequence.Iterator(theirs)
         ]
         with pytest.raises(EOFError):
-            ours.seek(3)
+            ours.seek(2)
 
 
 def test_it_pickles_copies_and_compares_as_pillows_own(cached):

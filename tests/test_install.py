@@ -296,3 +296,11 @@ def test_run_reaches_the_ranks_of_torchrun(cached, tmp_path):
 def test_run_says_when_a_root_does_not_exist(cached):
     done = command("run", "--root", cached, "--root", cached / "typo", "--", sys.executable, "-c", "print(1)")
     assert done.stdout == "1\n" and done.stderr.count("does not exist") == 1 and "typo" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+def test_a_pipe_below_a_root_is_left_to_the_built_in(cached):
+    os.mkfifo(cached / "pipe")
+    steadyfs.install(cached)
+    with subprocess.Popen(["sh", "-c", "echo one > pipe"], cwd=cached), open(cached / "pipe") as pipe:
+        assert pipe.read() == "one\n"

@@ -4,13 +4,14 @@ import errno
 import hashlib
 import multiprocessing
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
 
 import steadyfs
 
-from .support import MB, assert_nothing_left, disk_use, picture, python, write
+from .support import MB, assert_nothing_left, disk_use, picture, python, until, write
 
 SIZE = 45 * MB
 
@@ -128,3 +129,13 @@ def test_one_page_of_a_large_image(mount, source):
         with steadyfs.open_image(root / "a.tif") as image:
             assert isinstance(image, Image.Image) and image.tobytes() == pages[0].tobytes()
     assert mount.counters()["bytes_read"] < 20 * MB
+
+
+def test_read_bytes_starts_over_when_the_file_changes_between_its_blocks(mount, path, source, data):
+    mount.set(latency_us=20_000)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(steadyfs.read_bytes, path)
+        until(lambda: mount.counters()["reads"])
+        write(source / "draft", data[::-1]).replace(source / "big.bin")
+        mount.set(latency_us=0)
+        assert read.result() == data[::-1]

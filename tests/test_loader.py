@@ -255,6 +255,21 @@ def test_skip_corrupt_replaces_whole_samples_up_to_its_limit_each_epoch(mount, i
         list(DataLoader(dataset, **options))
 
 
+def test_skip_corrupt_at_the_very_start_and_where_nothing_can_stand_in(mount, images):
+    for number in range(3):
+        write(images / f"{number:04d}.png", b"")
+    dataset = datasets.Augmented(mount.path, COUNT)
+    assert next(iter(DataLoader(dataset, 2, skip_corrupt=3)))["index"].tolist() == [3, 3]
+    for sampler in ([0, 1], iter([0, 1])):
+        with pytest.raises(steadyfs.CorruptImageError, match="skip_corrupt=5"):
+            list(DataLoader(dataset, 2, sampler=sampler, skip_corrupt=5))
+
+
+def test_a_batch_sampler_may_yield_iterators(mount, images):
+    loader = DataLoader(datasets.Augmented(mount.path, COUNT), batch_sampler=[iter([0, 1]), iter([2])])
+    assert [batch["index"].tolist() for batch in loader] == [[0, 1], [2]]
+
+
 def test_a_replacement_comes_from_the_samplers_own_indices(mount, images):
     write(images / "0010.png", b"")
     loader = DataLoader(datasets.Augmented(mount.path, COUNT), 1, sampler=[10, 20, 30], skip_corrupt=1)

@@ -275,3 +275,29 @@ def test_it_stops_transferring_what_cannot_be_kept(cached):
 def test_a_pipe_fails_at_once(cached):
     os.mkfifo(cached / "pipe")
     assert steadyfs.prewarm(cached / "pipe").failures == {str(cached / "pipe"): "Not a file or a folder"}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize("victim", ["helper", "command"])
+def test_when_one_process_of_the_command_is_killed_the_others_end(mount, source, victim):
+    make_files(source, 3000, 100)
+    mount.set(latency_us=20_000)
+    child = subprocess.Popen([sys.executable, "-m", "steadyfs", "prewarm", mount.path], stderr=-1, text=True)
+    until(lambda: mount.counters()["reads"] > 300, 30)
+    (psutil.Process(child.pid).children()[0] if victim == "helper" else child).kill()
+    errors = child.communicate(timeout=20)[1]  # returns once all that share its stderr have ended
+    assert (child.returncode, "Run it again" in errors) == ((1, True) if victim == "helper" else (-9, False))
+
+
+def test_an_error_in_progress_stops_it(cached):
+    make_files(cached, 10)
+    with pytest.raises(ZeroDivisionError):
+        steadyfs.prewarm(cached, progress=lambda report: 1 / 0)
+
+
+def test_files_on_two_mounts_and_listed_folders_within_each_other(mount, source, make_mount, tmp_path):
+    other = make_mount(write(tmp_path / "other/top/inner/a", b"data").parents[2])
+    names = [mount.path / name for name in make_files(source, 20)]
+    files = [*names[:10], other.path / "top/inner", other.path / "top", *names[10:]]
+    assert steadyfs.prewarm(files=files, dry_run=True).fetched == 21
+    assert steadyfs.prewarm(files=files).fetched == 21

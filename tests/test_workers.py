@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import steadyfs
 from steadyfs._read import process
 
-from .support import make_files, python, write
+from .support import make_files, python, until, write
 
 METHODS = multiprocessing.get_all_start_methods()
 
@@ -80,3 +81,27 @@ def test_importing_reads_no_config_starts_no_thread_and_loads_no_torch(tmp_path)
     assert python(script).split() == ["1", "False"]
     assert set(steadyfs.__all__) <= set(dir(steadyfs))
     assert not hasattr(steadyfs, "no_such_name")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_users_threads_keep_their_cores_and_their_scheduling(mount, source):
+    paths, before = [mount.path / name for name in make_files(source, 600, 100)], os.sched_getaffinity(0)
+    steadyfs.prewarm(files=paths[:300])
+    for first in range(0, 600, 100):
+        steadyfs.prefetch(paths[first : first + 100])
+        read_all(paths[first : first + 100])
+    ours = [thread for thread in threading.enumerate() if thread.name == "steadyfs"]
+    assert any(len(os.sched_getaffinity(thread.native_id)) == 1 for thread in ours)
+    assert (os.sched_getaffinity(0), os.sched_getscheduler(0)) == (before, os.SCHED_OTHER)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_fork_while_a_read_is_stalled_spoils_neither_side(mount, source, both_ways_of_reading):
+    files = make_files(source, 2)
+    steadyfs.read_bytes(mount.path / "0001.bin")
+    mount.reset_counters()
+    mount.set(stall_trip=3, stall_ms=1500)
+    steadyfs.prefetch(mount.path / "0000.bin")
+    until(lambda: mount.counters()["waiting"])
+    assert in_worker("fork", read_all, [mount.path / "0001.bin"]) == [files["0001.bin"]]
+    assert steadyfs.read_bytes(mount.path / "0000.bin") == files["0000.bin"]

@@ -75,7 +75,7 @@ class _Server:
 
 
 class S3Server(_Server):
-    """moto's S3 server with one bucket."""
+    """moto's S3 server with one bucket. $MOTO_PYTHON may name another environment's Python to run it."""
 
     bucket = "bucket"
     key = secret = "testing"
@@ -83,7 +83,7 @@ class S3Server(_Server):
 
     @staticmethod
     def unavailable() -> str | None:
-        return _missing(modules=("moto", "flask", "flask_cors", "boto3", "s3fs"))
+        return _missing(modules=("s3fs",) if "MOTO_PYTHON" in os.environ else ("s3fs", "moto", "flask", "flask_cors"))
 
     @property
     def storage_options(self) -> dict:
@@ -107,13 +107,15 @@ class S3Server(_Server):
     def _configure(self) -> list[str]:
         # Never restored: clients and their worker processes can outlive the server.
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-        return [sys.executable, "-m", "moto.server", "--host", HOST, "--port", str(self.port)]
+        python = os.environ.get("MOTO_PYTHON", sys.executable)
+        return [python, "-m", "moto.server", "--host", HOST, "--port", str(self.port)]
 
     def _prepare(self, stack: contextlib.ExitStack) -> None:
-        import boto3
+        from botocore.session import Session
 
-        session = boto3.Session(self.key, self.secret, region_name=self.region)
-        self._client = session.client("s3", endpoint_url=f"http://{HOST}:{self.port}")
+        session = Session()
+        session.set_credentials(self.key, self.secret)
+        self._client = session.create_client("s3", self.region, endpoint_url=f"http://{HOST}:{self.port}")
         stack.callback(self._client.close)
         self._client.create_bucket(Bucket=self.bucket)
 

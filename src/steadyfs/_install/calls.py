@@ -1,6 +1,5 @@
 """The stand-ins for `open`, `os.stat` and the like. Each takes the function that it replaces first."""
 
-import errno
 import io
 import os
 import re
@@ -14,6 +13,7 @@ from .._base.errors import SourceUnavailableError
 from .._read import process, tree
 from .._read.stream import Stream
 from .._source.backend import Item
+from .._source.faults import NotAFileError
 from .roots import Roots
 
 # These catch every OSError, and answer False or leave files out.
@@ -36,10 +36,9 @@ class Calls:
         kwargs = {key: value for key, value in kwargs.items() if key not in ("opener", "closefd")}
         try:
             return _files.open_target(target, mode, *args, **kwargs)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # a pipe or a device
-                raise
-        return original(file, mode, *args, **kwargs)
+        except NotAFileError as error:
+            opened = error.opened
+            return original(file, mode, *args, **kwargs, opener=lambda *_: os.dup(opened.fileno()))
 
     def open_image(self, original: Callable[..., Any], /, fp: Any, *args: Any, **kwargs: Any) -> Any:
         ours = isinstance(fp.raw if isinstance(fp, io.BufferedReader) else fp, Stream) or self.target(fp)

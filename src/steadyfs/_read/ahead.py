@@ -9,7 +9,7 @@ from typing import Any
 
 from .._base import cores
 from .._source.call import Call, Cancelled
-from .._source.pool import start_thread
+from .._source.pool import try_thread
 from .._source.source import Source
 from .routes import Target
 
@@ -124,8 +124,7 @@ class Ahead:
                 source.pool.submit(call)
         self.pending = bool(self._calls or self._hints)
         if self.pending and not self._tending:
-            start_thread(self._tend)
-            self._tending = True
+            self._tending = try_thread(self._tend) is not None
 
     def _tend(self) -> None:
         """Let go of what nobody came for."""

@@ -1,6 +1,7 @@
 """Which errors pass, and what to tell the user about those that do not."""
 
 import errno
+import io
 import os
 
 from .._base.options import Policy
@@ -31,6 +32,20 @@ _PASSING_ON_WINDOWS = frozenset({32, 33, 51, 53, 54, 55, 58, 59, 64, 70, 71, 121
 UNREACHABLE = _codes("ECONNREFUSED", "EHOSTUNREACH", "ENETUNREACH")
 _INVALID_NAME = 123  # on Windows
 _MISSING = _codes("ENOENT", "ENOTDIR", "ELOOP", "ENAMETOOLONG")
+
+
+class NotAFileError(OSError):
+    """A pipe or a device. It comes with its open end, as closing a pipe would lose what was written to it."""
+
+    def __init__(self, fd: int, name: str) -> None:
+        super().__init__(errno.EINVAL, "Not a file", name)
+        self.opened = io.FileIO(os.dup(fd))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OSError, (self.errno, self.strerror, self.filename)
+
+    def __del__(self) -> None:
+        self.opened.close()
 
 
 def passes(error: OSError, policy: Policy) -> bool:

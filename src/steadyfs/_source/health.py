@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from .call import Call
-from .pool import start_thread
+from .pool import try_thread
 
 ANSWERED, DOWN_SINCE, _WATCHED, _PROBED, _ERRNO, CLOCK = range(6)
 _TICK = 0.05
@@ -79,8 +79,7 @@ class Health:
         if not self._watching:
             with self._lock:
                 if not self._watching:
-                    start_thread(self._watch)
-                    self._watching = True
+                    self._watching = try_thread(self._watch) is not None
 
     def _watch(self) -> None:
         state = self.state
@@ -109,9 +108,7 @@ class Health:
             return
         self.state[_PROBED] = now
         self._probes.append(now)
-        try:
-            start_thread(self._run_probe, about, now)
-        except RuntimeError:  # no thread is to be had just now
+        if not try_thread(self._run_probe, about, now):
             self._probes.remove(now)
 
     def _run_probe(self, about: Call[Any], began: float) -> None:

@@ -62,7 +62,9 @@ class Mounted(Backend):
             if (call.failure and not self._fresh_names) or _may_be_clipped(found):
                 found = self._current(fd)
             if not modes.S_ISREG(found.mode):
-                raise faults.failure(errno.EISDIR) if modes.S_ISDIR(found.mode) else OSError(errno.EINVAL, "Not a file")
+                raise (
+                    faults.failure(errno.EISDIR) if modes.S_ISDIR(found.mode) else faults.NotAFileError(fd, call.shown)
+                )
             if self._fresh_names is None and self._is_own(found):
                 self._learn(call.path)
             call.stir()

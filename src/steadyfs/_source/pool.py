@@ -59,12 +59,8 @@ class Pool:
         if self._idle:
             self._idle.pop().release()
         elif self._threads < self._widest + _FOR_URGENT:
-            try:
-                start_thread(self._work)
-            except RuntimeError:  # no more threads are to be had; those that exist will get to it
-                if not self._threads:
-                    raise
-                return
+            if not (try_thread if self._threads else start_thread)(self._work):
+                return  # those that exist will get to it
             self._threads += 1
         else:
             return
@@ -106,3 +102,11 @@ def start_thread(target: Callable[..., object], *args: object) -> threading.Thre
     thread = threading.Thread(target=target, args=args, name="steadyfs", daemon=True)
     thread.start()
     return thread
+
+
+def try_thread(target: Callable[..., object], *args: object) -> threading.Thread | None:
+    """None if no more threads are to be had just now."""
+    try:
+        return start_thread(target, *args)
+    except RuntimeError:
+        return None

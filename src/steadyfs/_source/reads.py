@@ -13,7 +13,7 @@ from .._base.system import pread, set_direct
 from . import faults
 from .backend import Version
 from .call import Call
-from .pool import start_thread
+from .pool import try_thread
 
 _PART = 256 << 10
 _STREAMS = 8
@@ -96,9 +96,9 @@ def _in_parts(fd: int, start: int, end: int, version: Version, call: Call[Any]) 
     threads = []
     try:
         for stretch in others:
-            try:
-                threads.append(start_thread(read_stretch, stretch))
-            except RuntimeError:  # no more threads are to be had
+            if thread := try_thread(read_stretch, stretch):
+                threads.append(thread)
+            else:
                 first += stretch
         read_stretch(first)
     finally:

@@ -185,7 +185,7 @@ class Source:
 
     def _verdict(self, call: Call[Any], error: Exception) -> Exception | None:
         """The error for the caller, or None to try again."""
-        if not isinstance(error, OSError) or error.errno is None:
+        if not isinstance(error, OSError) or error.errno is None or isinstance(error, faults.NotAFileError):
             return error
         now, answered = monotonic(), self.health.state[ANSWERED]
         call.failures = call.failures + 1 if call.failing_since else 1
