@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 import warnings
 from dataclasses import dataclass, field
@@ -150,10 +151,60 @@ def measure(case, kind, names, folder, scratch):
     return baseline / cold, baseline / warm
 
 
+UNEDITED = """
+import sys, time, torch
+from torchvision import datasets
+from torchvision.transforms import v2
+torch.set_num_threads(1)
+dataset = datasets.ImageFolder(sys.argv[1], v2.Compose([v2.RandomResizedCrop(224), v2.PILToTensor()]))
+began = time.perf_counter()
+for batch in torch.utils.data.DataLoader(dataset, 64, shuffle=True, num_workers=2):
+    pass
+print(time.perf_counter() - began)
+"""
+
+
+def unedited(folder, scratch):
+    """A cold epoch of an `ImageFolder` script under `steadyfs run`, as a share of the same script on the local disk."""
+    environment = {**os.environ, "STEADYFS_CACHE_DIR": str(common.fresh(scratch)), "STEADYFS_CACHE_MIN_FREE": "0"}
+
+    def seconds(root, *runner):
+        return float(subprocess.check_output([*runner, sys.executable, "-c", UNEDITED, root], env=environment))
+
+    with common.Mount(folder, latency_us=2000) as mount:
+        before = seconds(folder)
+        cold = seconds(mount.path, sys.executable, "-m", "steadyfs", "run", "--root", mount.path, "--")
+        return ((before + seconds(folder)) / 2 / cold,)
+
+
+def weak_server(names, folder, scratch):
+    """With eight handles: how many times as fast as `Image.open` a cold epoch is, and the opens refused in 100."""
+    options = {"batch_size": 64, "num_workers": 2}
+    with common.Mount(folder, latency_us=2000, handle_limit=8) as mount:
+        plain = epoch(Images(mount.path, names, "photos", Image.open), **options)
+        mount.reset_counters()
+        common.fresh_cache(scratch)
+        ours = epoch(Images(mount.path, names, "photos", steadyfs.open_image), steadyfs.torch.DataLoader, **options)
+        counters = mount.counters()
+    return plain / ours, 100 * counters["faults"] / counters["opens"]
+
+
+def medians(run, rounds):
+    return list(map(statistics.median, zip(*(run() for _ in range(rounds)), strict=True)))
+
+
+def others(names, work, rounds):
+    places = work / "photos", work / "scratch"
+    (share,) = medians(partial(unedited, *places), rounds)
+    yield "An unedited `ImageFolder` script under `steadyfs run`", f"{share:.2f} of local speed"
+    times, refused = medians(partial(weak_server, names, *places), rounds)
+    yield "A server that allows 8 open files", f"{times:.1f} times `Image.open`; {refused:.1f}% of opens refused"
+
+
 def main():
     groups = {"peers": peers, "headline": headline, "conditions": conditions}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", default=["peers", "conditions"], help=", ".join(groups))
+    parser.add_argument("groups", nargs="*", default=["peers", "conditions", "others"], help=", ".join(groups))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", help="where to draw the peers' results")
     arguments = parser.parse_args()
@@ -164,13 +215,15 @@ def main():
         for kind in COUNTS:  # a first round is slow: untouched memory, and code that is yet to be imported
             measure(next(headline()), kind, names[kind], work / kind, work / "scratch")
         for group in arguments.groups:
+            if group == "others":
+                common.print_table(["Photos, cold", ""], others(names["photos"], work, arguments.rounds))
+                continue
             results = {}
             for case in groups[group]():
                 shares = results[case.name] = []
                 for kind in COUNTS:
                     run = partial(measure, case, kind, names[kind], work / kind, work / "scratch")
-                    rounds = [run() for _ in range(arguments.rounds)] if kind in case.kinds else []
-                    shares += map(statistics.median, zip(*rounds, strict=True)) if rounds else (None, None)
+                    shares += medians(run, arguments.rounds) if kind in case.kinds else (None, None)
             columns = [f"{kind.capitalize()}, {state}" for kind in COUNTS for state in ("cold", "warm")]
             rows = [[name, *(f"{share:.2f}" if share else "" for share in shares)] for name, shares in results.items()]
             common.print_table(["Share of local speed", *columns], rows)

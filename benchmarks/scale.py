@@ -21,10 +21,11 @@ def progress(report):
 assert steadyfs.prewarm(sys.argv[1], progress=progress).fetched == int(sys.argv[2])
 print(json.dumps(tenths))
 """
+# Each file is read once, in either cache: a job's first use of an entry also writes to the index.
 HITS = """
 import random, sys, time, steadyfs
 root, count, width = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-paths = [f"{root}/{n // width}/{n}.jpg" for n in random.choices(range(count), k=50_000)]
+paths = [f"{root}/{n // width}/{n}.jpg" for n in random.sample(range(count), 10_000)]
 began = time.perf_counter()
 steadyfs.read_bytes(paths[0])
 first = time.perf_counter()

@@ -123,3 +123,10 @@ def test_a_file_larger_than_the_cache_evicts_nothing(cached):
     big = make_files(cached, 1, 2 * MB, prefix="big")
     assert [epoch(cached, big, random.Random(0)) for _ in range(3)] == [0, 0, 0]
     assert epoch(cached, small, random.Random(0)) == 1
+
+
+@pytest.mark.parametrize("key", ["max_size", "min_free"])
+def test_a_size_that_seems_to_lack_its_unit_gets_a_warning(cached, warned, key):
+    steadyfs.configure(**{f"cache_{key}": 15})
+    assert steadyfs.read_bytes(write(cached / "a", b"data")) == b"data"
+    assert [f"{key} is 15 bytes" in message for message in warned()] == [True]

@@ -88,6 +88,18 @@ def test_doctor_measures_and_says_where_each_setting_came_from(mount, source, tm
     assert all(words in text for words in ("latency", "throughput", "EACCES", "descriptors", "torch.DataLoader"))
 
 
+def test_doctor_reports_faults_a_dead_mount_and_settings_that_miss(mount, source, tmp_path, monkeypatch):
+    make_files(source, 30)
+    write(tmp_path / "work/steadyfs.toml", f'[cache]\nmax_size = 200\n[mounts."{mount.path}/*"]\nmax_open = 7'.encode())
+    mount.set(error_ppm=200_000)
+    text = command("doctor", mount.path).stdout
+    assert all(words in text for words in ("FAULTS", "Errno 121", "None of the folders", '"200GB"'))
+    mount.drop()
+    assert "mount it again" in command("doctor", mount.path / "data", expect=1).stdout
+    mount.unmount()
+    assert "see that the share is mounted" in command("doctor", mount.path).stdout
+
+
 def test_doctor_finishes_on_a_hung_mount(mount, monkeypatch):
     monkeypatch.setenv("STEADYFS_CACHE_DIR", str(mount.path / "cache"))
     mount.set(hang=1)

@@ -103,6 +103,27 @@ def test_a_small_file_that_changes_after_its_lookup_is_whole(
     assert steadyfs.read_bytes(mount.path / "a") == b"n" * new
 
 
+@pytest.mark.parametrize(
+    ("cache_names_s", "revalidate", "stall_ms"), [(60, "always", 0), (0, "never", 0), (0, "always", 200)]
+)
+def test_a_small_file_that_is_overwritten_bit_by_bit_is_whole(mount, source, cache_names_s, revalidate, stall_ms):
+    steadyfs.configure(revalidate=revalidate)
+    mount.set(cache_names_s=cache_names_s)
+    write(source / "a", b"o" * 10_000), write(source / "first", b"x")
+    time.sleep(2.1)
+    steadyfs.read_bytes(mount.path / "first")
+    os.stat(mount.path / "a")
+    mount.reset_counters()
+    mount.set(latency_us=20_000, stall_trip=3, stall_ms=stall_ms)
+    with ThreadPoolExecutor(1) as pool, open(source / "a", "r+b", buffering=0) as file:
+        read = pool.submit(steadyfs.read_bytes, mount.path / "a")
+        until(lambda: mount.counters()["opens"])
+        for _ in range(100):
+            file.write(b"n" * 100)
+            time.sleep(0.004)
+        assert read.result() in (b"o" * 10_000, b"n" * 10_000)
+
+
 @pytest.mark.parametrize(("no_direct", "trips"), [(0, 3), (1, 4)])
 def test_a_small_file_at_rest_takes_three_round_trips_where_the_mount_allows(mount, source, no_direct, trips):
     files = make_files(source, 10, 10 * KB)

@@ -84,6 +84,7 @@ def test_every_read_of_a_file_costs_three_trips(mount):
 
 
 def test_latency_overlaps(mount):
+    os.path.exists(mount.path / "first")  # until its handshake is through, the kernel makes one lookup at a time
     mount.set(latency_us=100_000)
     paths = [mount.path / str(number) for number in range(16)]
     with ThreadPoolExecutor(16) as pool:

@@ -304,3 +304,8 @@ def test_a_pipe_below_a_root_is_left_to_the_built_in(cached):
     steadyfs.install(cached)
     with subprocess.Popen(["sh", "-c", "echo one > pipe"], cwd=cached), open(cached / "pipe") as pipe:
         assert pipe.read() == "one\n"
+
+
+def test_run_starts_the_program_while_the_mount_hangs(mount):
+    mount.set(hang=1)
+    assert command("run", "--root", mount.path / "data", "--", sys.executable, "-c", "print(1)").stdout == "1\n"

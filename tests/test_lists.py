@@ -42,6 +42,7 @@ TABLES = [
     (f"Path\n{A}\n{B}\n{C}\n", "path"),
     (f'id,PATH,label\n1,{A},"x,\ny"\n2,"{B}",y\n,,\n3,{C},z\n', "path"),
     (f"sep=;\nid;path;score\n1;{A};0,5\n2;{B};0,7\n3;{C};1\n", "Path"),
+    (f"# path,label\n{A},1\n{B},2\n{C},3\n", "path"),
     (f"id, path\n1, {A}\n2, {B}\n3, {C}\n", "path"),
     (f"id\tpath\n1\t{A}\n2\t{B}\n3\t{C}\n", "2"),
     (f"{A};0,5\n{B};0,7\n{C};1,0\n", "1"),
@@ -67,6 +68,13 @@ def test_a_caption_that_opens_a_quote_hides_no_rows_of_a_tab_separated_file(read
 def test_a_first_file_that_is_missing_is_not_taken_for_a_title(read):
     assert read(f"cats/gone away.jpg\n{A}\n") == ["cats/gone away.jpg", A]
     assert read(f"gone.gif\n{A}\n") == ["gone.gif", A]
+    assert read("birds\ncats\ndogs\n") == ["birds", "cats", "dogs"]
+    assert read("My classes\nFolder\ncats\ndogs\n") == ["cats", "dogs"]
+
+
+def test_an_empty_list_is_reported(read, capsys):
+    assert read("\n\n") == []
+    assert "holds no paths" in capsys.readouterr().out
 
 
 def test_a_row_without_its_path_is_reported(read, capsys):
@@ -82,7 +90,6 @@ def test_a_row_without_its_path_is_reported(read, capsys):
         (f"id,file\n1,{A}\n", "path", 'no column named "path"; it begins with: id,file'),
         (f"path,path\n{A},{B}\n", "path", "several columns"),
         (f"1,{B}\n", "7", "no column 7"),
-        ("\n\n", None, "holds no paths"),
         (f"1,{A}\n", "0", "from 1"),
         (f"{A}\n".encode("utf-16"), None, "UTF-16"),
         pytest.param("x" * 2**21, None, "million", id="long line"),
@@ -100,3 +107,7 @@ def test_through_the_command(cached, read, tmp_path):
     done = report("prewarm", "--from-file", table, "--column", "1", "--root", cached)
     assert (done["fetched"], done["failed"]) == (3, 0)
     assert "--root" in command("prewarm", "--from-file", "-", input=f"{A}\n", expect=2).stderr
+    assert "absolute" in command("prewarm", "--from-file", "-", "--root", cached, input=f"/{C}", expect=2).stderr
+    assert "one pattern" in command("prewarm", cached, "--include", "*.jpg,*.png", expect=2).stderr
+    excel = write(tmp_path / "excel.csv", f"{A}\n{B}\n".encode("cp1252"))
+    assert "UTF-8" in command("prewarm", "--from-file", excel, "--root", cached, expect=1).stderr

@@ -84,7 +84,9 @@ def test_two_at_once_share_the_work_and_max_open(mount, source, monkeypatch):
         (["."], {"include": "*.jpg"}, 5),
         (["."], {"include": ["*.jpg", "*.png"], "exclude": "train/a/"}, 4),
         (["."], {"exclude": ["x1.jpg", "val/*"]}, 4),
-        (["train"], {"exclude": ["*source*", "source/"]}, 3),
+        (["train"], {"exclude": "*source*"}, 3),
+        (["train/a", "train/b"], {"exclude": "train/a/*"}, 1),
+        ([], {"files": ["", "a\0b", "nope://x/y", "val", "val/b"], "include": "*.jpg"}, 1),
         (["train"], {"include": "train/a/*"}, 2),
         (["*/b"], {"include": "*.jpg", "exclude": "*what_is*"}, 2),
         ([], {"files": ["train", "x1.jpg", "train/a/2.png", "gone.png"], "include": "*.jpg"}, 3),
@@ -117,6 +119,10 @@ def test_symlinks_are_followed_without_looping(mount, source):
     os.mkfifo(source / "set/pipe")
     done = steadyfs.prewarm(mount.path / "set")
     assert (done.fetched, list(done.failures)) == (3, [f"{mount.path}/set/dangling"])
+    assert steadyfs.prewarm(mount.path / "set", exclude="dangling").complete
+    mount.reset_counters()
+    assert steadyfs.prewarm(mount.path, exclude=["set/", "back/"]).matched == 1
+    assert mount.counters()["listings"] == 2
 
 
 def test_it_evicts_the_oldest_unused_entries_and_never_its_own(cached, cache, monkeypatch):
@@ -287,6 +293,16 @@ def test_when_one_process_of_the_command_is_killed_the_others_end(mount, source,
     (psutil.Process(child.pid).children()[0] if victim == "helper" else child).kill()
     errors = child.communicate(timeout=20)[1]  # returns once all that share its stderr have ended
     assert (child.returncode, "Run it again" in errors) == ((1, True) if victim == "helper" else (-9, False))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_progress_is_called_on_all_cores_and_with_the_end(mount, source):
+    make_files(source, 300, 100)
+    mount.set(latency_us=20_000)
+    seen = []
+    steadyfs.prewarm(mount.path, progress=lambda report: seen.append((os.sched_getaffinity(0), report.done)))
+    assert len(seen) > 2 and seen[-1][1] == 300
+    assert all(cores == os.sched_getaffinity(0) for cores, _ in seen)
 
 
 def test_an_error_in_progress_stops_it(cached):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -143,6 +144,6 @@ def test_without_a_local_disk_it_runs_uncached_and_warns(mount, source, monkeypa
     assert len(warned()) == 1 and "no local disk" in warned()[0]
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/version"), reason="needs /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_the_kernels_own_files_are_never_cached(cached):
     assert steadyfs.read_bytes("/proc/version").startswith(b"Linux")

@@ -22,7 +22,7 @@ if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()) if core is None else [core])
 
-    def defer() -> None:
+    def run_as_batch() -> None:
         """When its answer comes, let this thread wait its turn, and not push aside one that holds the GIL."""
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -38,14 +38,14 @@ else:
     def bind(core: int | None) -> None:
         pass
 
-    def defer() -> None:
+    def run_as_batch() -> None:
         pass
 
     def count() -> int:
         return os.cpu_count() or 1
 
 
-def settle() -> int | None:
+def rebind() -> int | None:
     """Let the scheduler place this thread anew, and keep it there."""
     bind(None)
     time.sleep(0.0002)

@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import psutil
@@ -34,7 +33,7 @@ class Mount:
     options: str = field(default="", compare=False)
     device: int = field(default=0, compare=False)  # its files' st_dev, where the table says
 
-    @cached_property
+    @property
     def remote(self) -> bool:
         return _NETWORK.fullmatch(self.kind) is not None and self.kind not in _LOCAL_FUSE
 

@@ -35,6 +35,14 @@ class CacheSettings:
     max_size: int | None = None
     min_free: int | float = 0.15  # an int is bytes, a float is a share of the disk
 
+    def doubt(self) -> str | None:
+        """A bare number is bytes, which for a small one is hardly what was meant."""
+        if self.max_size and self.max_size < 1000:
+            return f'max_size is {self.max_size} bytes; give it a unit, as in "{self.max_size}GB"'
+        if isinstance(self.min_free, int) and 0 < self.min_free < 1000:
+            return f'min_free is {self.min_free} bytes; give it a unit, as in "15%" or "20GB"'
+        return None
+
 
 def nearest(name: str, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]

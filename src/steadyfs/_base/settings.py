@@ -121,8 +121,8 @@ def parse_file(content: bytes, file: str) -> Settings:
     except UnicodeDecodeError:
         raise ConfigError(f"{where}: not UTF-8 text; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        hint = 'Text needs straight quotes, as in timeout = "10s"; a note starts with #'
-        raise ConfigError(f"{where}: not valid TOML: {printable(error)}. {hint}") from None
+        hint = 'Text needs straight quotes, as in timeout = "10s" and [mounts."/data"]; true is in lower case'
+        raise ConfigError(f"{where}: not valid TOML: {printable(error)}. {hint}; a note starts with #") from None
     for name in document:
         _known(name, ["cache", "defaults", "mounts"], where)
     return Settings(

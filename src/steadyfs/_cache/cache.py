@@ -162,6 +162,8 @@ class Cache:
                     self._store.index.header()
                 elif self.folder:
                     self._store = Store(self.folder, self._settings)
+                    if doubt := self._settings.doubt():
+                        self._job.warn("units", doubt)
                 else:
                     advice = "Set dir under [cache] to a folder on a local disk."
                     self._job.warn("cache", f"found no local disk for the cache, so nothing is cached. {advice}")

@@ -77,7 +77,9 @@ class Loans:
                 return make(self._folder)
             except OSError as error:
                 named = str(error.filename or self._folder)
-                if isinstance(error, SourceUnavailableError) or not (named in self._folder or self._folder in named):
+                if isinstance(error, SourceUnavailableError) or not (
+                    named.startswith(self._folder) or self._folder.startswith(named + os.sep)
+                ):
                     raise  # it is about the source
                 self._job.warn("cache", f"cannot write to {printable(self._folder)} ({error.strerror})")
         return make(None)

@@ -23,6 +23,7 @@ from .._cache.place import ends_with_job
 from .._prewarm import select
 from .._read import process, stream, tree
 from .._read.routes import Target, absolute, spelled_in_full, unwrap
+from .._source.faults import failure
 from .._source.pool import start_thread
 from . import output
 from .output import say
@@ -56,6 +57,7 @@ def doctor(path: str, as_json: bool) -> int:
         report["mount"] |= {"options": mount.options, "remote": mount.remote}
         table = owner.router.table_for(resolved, os.path.abspath(path))
     report["settings"] = _settings(Policy(), table) | _settings(CacheSettings(), owner.settings.cache, "cache.")
+    report["mounts_in_config"] = [redact(prefix) for prefix in owner.settings.mounts]
     report["source"] = _measured(path)
     report["cache"] = _cache_disk()
     memory = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
@@ -100,7 +102,11 @@ def _measured(path: str) -> Report:
     thread = start_thread(measure)
     while thread.is_alive() and time.monotonic() - steps[-1] < _SILENCE:
         thread.join(0.05)
-    return found | ({"error": f"no answer within {span(_SILENCE)}", "silent": True} if thread.is_alive() else {})
+    result = found | ({"error": f"no answer within {span(_SILENCE)}", "silent": True} if thread.is_alive() else {})
+    if retries := process.current().job.totals()["retries"]:
+        source = process.current().router.locate(path).route.source
+        result |= {"retries": retries, "last_errno": source.health.last_errno if source else errno.EIO}
+    return result
 
 
 def _measure(path: str) -> Iterator[Report]:
@@ -162,6 +168,7 @@ def _cache_disk() -> Report:
         "it cannot be written": not os.path.isdir(path) or not os.access(path, os.W_OK),
         "its disk has less free space than min_free": disk.free
         <= (floor if isinstance(floor, int) else floor * disk.total),
+        owner.cache_settings.doubt(): True,
     }
     problem = next((text for text, found in problems.items() if found), None)
     with contextlib.suppress(OSError):
@@ -172,8 +179,16 @@ def _cache_disk() -> Report:
 def _advice(report: Report) -> Iterator[str]:
     mount, source, cache, limits = (report[key] for key in ("mount", "source", "cache", "limits"))
     options = mount.get("options", "").split(",")
-    if source.get("silent"):
+    if source.get("last_errno") == errno.ENOTCONN and source.get("silent") and "point" in mount:
+        yield "The mount is dead: its daemon has ended, or it was unmounted. Unmount it, and mount it again."
+    elif source.get("silent"):
         yield "The source is not answering. Check the server and the network, and `dmesg` for the client's view."
+    elif "retries" in source:
+        yield "Calls to this source fail. steadyfs retries them; code that reads past it will see the errors."
+    if not source.keys() & {"files_read", "error"}:
+        yield "No file was found to read. If there should be some, see that the share is mounted."
+    if report["mounts_in_config"] and not any("[mounts." in found["from"] for found in report["settings"].values()):
+        yield f"None of the folders under mounts holds this path: {', '.join(report['mounts_in_config'])}."
     if not mount["remote"]:
         yield "This is a local disk, so files are simply read. If it is slow, set use_cache = true for it."
     elif source.get("latency_ms", 0) > 0.3:
@@ -185,7 +200,7 @@ def _advice(report: Report) -> Iterator[str]:
     if "noac" in options or "actimeo=0" in options:
         yield "Attribute caching is off, which adds round trips to every read. steadyfs does not need it off."
     if not cache["suitable"]:
-        yield f"The cache is not suitable: {cache['problem']}. Set dir under [cache] to a local SSD with room."
+        yield f"The cache is not suitable: {cache['problem']}. Under [cache], dir should be a local SSD with room."
     if cache.get("ends_with_job"):
         yield "The cache folder ends with the job, so each job starts cold. Set dir under [cache] to keep it."
     if limits["descriptors"] < 4096:
@@ -205,6 +220,8 @@ def _show(report: Report) -> None:
     if "files_read" in source:
         pace = f"{output.size(source['bytes_per_second'])}/s, {source['files_per_second']:,.0f} files/s"
         say(f"  throughput: {pace}, over {source['files_read']} files read one at a time")
+    if "retries" in source:
+        say(f"  FAULTS: {source['retries']:,} calls failed, the last with {failure(source['last_errno'])}")
     if "error" in source:
         say(f"  PROBLEM: {source['error']}")
     say(f"Settings (config file: {report['config_file'] or 'none'})")

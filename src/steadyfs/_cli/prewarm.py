@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import click
 
 from .. import _prewarm
-from .._base.text import span
+from .._base.text import redact, span
 from .._cache.place import ends_with_job
 from .._files import open as open_file
 from .._prewarm import helpers
 from .._prewarm.lists import PathList
 from .._prewarm.report import Report
 from .._prewarm.run import count_lanes
+from .._read.routes import spelled_in_full
 from . import output
 from .output import say
 
@@ -31,6 +33,7 @@ Exit status: 0 complete, 1 some files failed or did not fit, 2 wrong usage or no
 """
 _FAILURES_SHOWN = 20
 _LOG_EVERY = 30.0
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 @click.command(epilog=_EXAMPLES)
@@ -62,17 +65,29 @@ def prewarm(
         try:
             report = _prewarm.prewarm(paths, root=root, progress=progress, **options)
         except FileNotFoundError as error:
-            hint = "; are the list's names relative to a --root?" if from_file and not root else ""
+            hint = _hint(error.filename, from_file, root, options["include"] or options["exclude"])
             raise click.UsageError(f"no file matched{f': {error.filename}' if error.filename else ''}{hint}") from None
         except KeyboardInterrupt:
             output.note("Stopped. Run it again to fetch the rest.")
             return output.INTERRUPTED
+    if from_file and any(map(_NOT_UTF8.search, report.failures)):
+        output.note(f"{from_file} has names that are not UTF-8. If a spreadsheet saved it, choose CSV UTF-8.")
     temporary = bool(report.cache_folder and ends_with_job(report.cache_folder))
     if as_json:
         output.say_json({**dataclasses.asdict(report), "complete": report.complete, "ends_with_job": temporary})
     else:
         _summarise(report, temporary, options["dry_run"])
     return output.OK if report.complete else output.FAILED
+
+
+def _hint(missing: str | None, from_file: str | None, root: str | None, patterns: object) -> str:
+    if not missing:
+        return "; each --include or --exclude takes one pattern, such as '*.jpg'" if patterns else ""
+    if not from_file:
+        return ""
+    if not root:
+        return "; are the list's names relative to a --root?"
+    return "" if missing.startswith(redact(spelled_in_full(root))) else "; --root does not apply to absolute names"
 
 
 def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
@@ -87,7 +102,7 @@ def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
         say(f"Not cached: {report.not_cacheable:,} (on a local disk, or use_cache is false)")
     say(
         f"Did not fit: {report.did_not_fit:,}"
-        + " (see max_size and min_free in steadyfs status)" * bool(report.did_not_fit)
+        + " (see steadyfs status for the room, and steadyfs doctor for the disk)" * bool(report.did_not_fit)
     )
     say(f"Failed: {report.failed:,}" + f" ({report.corrupt:,} corrupt)" * bool(report.corrupt))
     shown = list(report.failures.items())[: None if report.corrupt else _FAILURES_SHOWN]

@@ -1,6 +1,6 @@
 """`steadyfs run`."""
 
-import contextlib
+import errno
 import json
 import os
 import signal
@@ -11,7 +11,6 @@ from pathlib import Path
 import click
 
 from .._base import handover
-from .._read import process, tree
 from . import output
 
 _EXAMPLES = """\b
@@ -20,6 +19,7 @@ Examples:
   steadyfs run --root /data --root /labels -- torchrun --nproc-per-node 8 train.py
 """
 _CANNOT_RUN, _NOT_FOUND = 126, 127  # as in a shell
+_ASK = "import os, sys\ntry: os.stat(sys.argv[1])\nexcept OSError as error: sys.exit(error.errno)"
 
 
 @click.command(epilog=_EXAMPLES, context_settings={"allow_interspersed_args": False})
@@ -33,9 +33,8 @@ def run(roots: tuple[str, ...], command: tuple[str, ...]) -> int:
 
     folders = checked_roots(*roots)
     for folder in folders if roots else ():  # a config may be shared with machines that have other mounts
-        with contextlib.suppress(PermissionError):
-            if tree.or_missing(tree.ask_info(process.current().router.locate(folder))) is None:
-                output.note(f"steadyfs: the root {folder} does not exist. Is it misspelt, or not mounted?")
+        if _is_missing(folder):
+            output.note(f"steadyfs: the root {folder} does not exist. Is it misspelt, or not mounted?")
     environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(folders)}
     boot = str(Path(__file__).parent.parent / "_install" / "boot")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
@@ -49,5 +48,17 @@ def run(roots: tuple[str, ...], command: tuple[str, ...]) -> int:
             signal.signal(ignored, signal.SIG_DFL)
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        output.note(f"steadyfs: cannot run {command[0]}: {error.strerror}")
+        hint = f"; did you mean python {command[0]}?" if command[0].endswith(".py") else ""
+        output.note(f"steadyfs: cannot run {command[0]}: {error.strerror}{hint}")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+
+
+def _is_missing(folder: str) -> bool:
+    """Asked in another process, as a thread that is stuck on the mount could keep this one from its exec."""
+    quiet = subprocess.DEVNULL
+    asking = subprocess.Popen([sys.executable, "-IS", "-c", _ASK, folder], stdin=quiet, stdout=quiet, stderr=quiet)
+    try:
+        return asking.wait(1) == errno.ENOENT
+    except subprocess.TimeoutExpired:
+        asking.kill()
+        return False

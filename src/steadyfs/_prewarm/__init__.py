@@ -49,9 +49,9 @@ def prewarm(
     names = map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths)
     patterns = [[given] if isinstance(given, str) else list(given) for given in (include, exclude)]
     run = Run(Options(jobs, per_second, dry_run, check_images), progress)
-    selection = Selection(patterns[0], patterns[1], run.failed)
-    listed = selection.listed(map(os.fsdecode, files), os.fsdecode(root or ""))
-    run.warm(itertools.chain(selection.named(names), listed), selection.below)
+    selection = Selection(patterns[0], patterns[1], os.fsdecode(root or ""), run.failed)
+    listed = selection.listed(map(os.fsdecode, files), run.add_folder)
+    run.warm(itertools.chain(selection.named(names), listed), selection.below_listed)
     report = run.report
     if report.missing == report.matched:
         raise FileNotFoundError(errno.ENOENT, "No file matched", *list(report.failures)[:1])

@@ -19,7 +19,7 @@ from .._read.routes import Target
 from .._source.call import Call, Cancelled
 from .._source.source import Source
 
-_SETTLE_EVERY = 0.25
+_REBIND_EVERY = 0.25
 _MOST_UNKEPT = 192
 _STALLED = 1.0
 
@@ -41,7 +41,7 @@ class Express:
         self._moved = monotonic()
         self._closed = False
         self._core: int | None = None
-        self._settled = 0.0
+        self._bound = 0.0
         #: The files that were put in and have not come out.
         self.files: dict[int, Target] = {}
 
@@ -81,8 +81,8 @@ class Express:
         return list(files.values())
 
     def _start_pullers(self) -> None:
-        if self._on_a_mount and monotonic() - self._settled > _SETTLE_EVERY:
-            self._core, self._settled = cores.settle(), monotonic()
+        if self._on_a_mount and monotonic() - self._bound > _REBIND_EVERY:
+            self._core, self._bound = cores.rebind(), monotonic()
         self._pullers = [puller for puller in self._pullers if not puller.over]
         while len(self._pullers) < min(self.source.pool.width, len(self._todo)):
             self._pullers.append(next(iter(self.files.values())).call(self._pull, urgent=False))

@@ -6,6 +6,7 @@ The command has nothing to fear from a fork, so it saves their start-up by forki
 
 import contextlib
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -57,20 +58,25 @@ def forked(count: int) -> Iterator[None]:
     """Keep spares for the length of the block. Only for a process that has no other thread yet."""
     gc.freeze()  # or each collection, and the exit, would copy and visit all that has been imported
     with contextlib.ExitStack() as stack:
-        if sys.platform == "linux":
+        stack.callback(spares.clear)
+        with contextlib.suppress(OSError):  # no process is to be had, and perhaps none is needed
             for _ in range(count):
-                (to_child, outgoing), (incoming, from_child) = _pipe(), _pipe()
-                spares.append((outgoing, incoming))
-                if not (child := os.fork()):
-                    try:
-                        for pipes in spares:
-                            _close(*pipes)
-                        _serve(to_child, from_child)
-                    finally:
-                        os._exit(0)
-                _close(to_child, from_child)
-                stack.callback(_end, psutil.Process(child))
+                _fork(stack)
         yield
+
+
+def _fork(stack: contextlib.ExitStack) -> None:
+    if sys.platform == "linux":
+        (to_child, outgoing), (incoming, from_child) = _pipe(), _pipe()
+        if not (child := os.fork()):
+            try:
+                _close(outgoing, incoming, *itertools.chain(*spares))
+                _serve(to_child, from_child)
+            finally:
+                os._exit(0)
+        _close(to_child, from_child)
+        stack.callback(_end, psutil.Process(child))
+        spares.append((outgoing, incoming))
 
 
 def _end(child: psutil.Process) -> None:

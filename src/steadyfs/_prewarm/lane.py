@@ -114,6 +114,8 @@ class Lane:
             self._express_rests = max(self._express_rests - 1, 0)
             return False
         if self._express is None or (self._express.source is not source and not self._express.files):
+            if self._express:
+                self._express.close()
             self._express = Express(source, target.route.mount is not None)
         if self._express.source is source:
             self._express.put(target)

@@ -20,6 +20,7 @@ _LONGEST_LINE = 1 << 20
 _SPACES = " "
 _SEPARATORS = (",", ";", "\t", "|", _SPACES)
 _FILE_NAME = re.compile(r"^\S*\.[a-zA-Z]\w{0,7}$")
+_TITLE = re.compile(r"[\s=:]|^\w*(path|file|folder|dir|directory|name|image|class|label|id|url|key)s?$", re.I)
 
 
 class ListError(ValueError):
@@ -47,8 +48,9 @@ class PathList:
         try:
             names = self._between_nuls(text) if b"\0" in start and not self._column else self._names(self._lines(text))
             if (first := next(names, None)) is None:
-                raise ListError(f"{self._name} holds no paths")
-            yield from itertools.chain([first], names)
+                self._note(f"{self._name} holds no paths")
+            else:
+                yield from itertools.chain([first], names)
         except csv.Error as error:
             raise ListError(f"{self._name} is not a valid table: {error}") from None
 
@@ -107,7 +109,7 @@ class PathList:
             return reader
         for separator in _SEPARATORS:
             for at, row in enumerate(_rows(head, separator)):
-                names = [cell.strip().casefold() for cell in row]
+                names = [cell.strip().removeprefix("# ").casefold() for cell in row]
                 if names.count(column.casefold()) > 1:
                     raise ListError(f'{self._name} has several columns named "{printable(column)}"; give a number')
                 if column.casefold() in names and (len(row) > 1 or self._is_one_column(head, at)):
@@ -131,9 +133,9 @@ class PathList:
         suffixes = {_suffix(name) for name in real} - {""}
 
         def is_title(name: str) -> bool:
-            return (
-                bool(real) and not self._known[name] and not _FILE_NAME.search(name) and _suffix(name) not in suffixes
-            )
+            if not real or self._known[name] or _FILE_NAME.search(name) or _suffix(name) in suffixes:
+                return False
+            return bool(suffixes or _TITLE.search(name))  # among folders, a bare word may be one that is missing
 
         return len(list(itertools.takewhile(is_title, names)))
 

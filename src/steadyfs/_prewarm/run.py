@@ -23,6 +23,7 @@ _BATCH = 128
 _MOST_BATCHES = 80_000  # ten million names, packed; listing waits beyond that
 _FILES_PER_HELPER = 1024  # fewer are done before a new process has started
 _MOST_LANES = 4
+_REPORT_EVERY = 0.1
 
 
 def count_lanes(jobs: int | None, rate: object) -> int:
@@ -41,7 +42,7 @@ class Run:
         self._folders: list[str] = []
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
-        self._stopped = False
+        self._stopped = threading.Event()
         self._lanes = count_lanes(options.jobs, options.rate)
 
     def failed(self, path: str, error: OSError) -> None:
@@ -49,17 +50,37 @@ class Run:
             self.report.matched += 1
             self.report.fail(path, error)
 
+    def add_folder(self, path: str) -> None:
+        with self._lock:
+            self._folders.append(path)
+
     def warm(self, paths: Iterable[str], below: Callable[[str], Iterable[str]]) -> None:
+        # Not on a lane's thread: whatever `progress` started would be bound to its core.
+        reporter = self._progress and start_thread(self._report_progress, self._progress)
         try:
             self._pass(paths)
             # A list may name folders too, which shows only when they are opened.
             folders, self._folders = self._folders, []
-            self.report.matched -= len(folders)
             if folders:
                 self._pass(path for top in _outermost(folders) for path in below(top))
         finally:
-            self._stopped = True
+            self._stopped.set()
+            if reporter:
+                reporter.join()
             self.report.seconds = time.monotonic() - self._began
+        if self._errors:
+            raise self._errors[0]
+
+    def _report_progress(self, progress: Callable[[Report], None]) -> None:
+        stopped = False
+        while not stopped and not self._errors:
+            stopped = self._stopped.wait(_REPORT_EVERY)
+            with self._lock:
+                self.report.seconds = time.monotonic() - self._began
+                try:
+                    progress(self.report)
+                except Exception as error:
+                    self._errors.append(error)
 
     def _pass(self, paths: Iterable[str]) -> None:
         self.report.listed, self._threads = False, []
@@ -74,10 +95,10 @@ class Run:
         for thread in self._threads:
             while thread.is_alive() and not self._errors:
                 thread.join(0.1)
-        if self._errors:
-            raise self._errors[0]
 
     def _deal(self, batch: list[str]) -> None:
+        if self._errors:
+            raise self._errors[0]
         if not batch:
             return
         portable = all(urls.is_tuned(path) for path in batch if is_url(path))
@@ -105,14 +126,12 @@ class Run:
 
     def _exchange(self, own: bool, done: Report, folders: list[str], wanted: bool) -> list[str] | None:
         with self._lock:
-            if self._stopped:
+            if self._stopped.is_set():
                 raise Cancelled
             listed = self.report.listed
             self.report.add(done)
-            self.report.seconds = time.monotonic() - self._began
+            self.report.matched -= len(folders)
             self._folders += folders
-            if self._progress:
-                self._progress(self.report)
             batches = self._own_batches if own and self._own_batches else self._batches
             if wanted and batches:
                 paths: list[str] = pickle.loads(zlib.decompress(batches.popleft()))

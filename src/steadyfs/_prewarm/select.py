@@ -15,17 +15,16 @@ from .._source import faults
 from .._source.backend import Item
 
 Failed = Callable[[str, OSError], None]
-_DOUBTS_AT_ONCE = 1024
+_BATCH = 1024
 
 
 class Selection:
-    """`include` and `exclude` match a file's name or the end of its path, in any letter case.
+    """`include` and `exclude` match a file's name or the end of its path, in any letter case."""
 
-    `*` also matches a slash, but never reaches above the folder that was named: where a data set lies is no part of it.
-    """
-
-    def __init__(self, include: Iterable[str], exclude: Iterable[str], failed: Failed) -> None:
+    def __init__(self, include: list[str], exclude: list[str], root: str, failed: Failed) -> None:
         self._included, self._excluded = _matcher(include), _matcher(exclude)
+        self._pruned = _matcher(pattern for pattern in exclude if pattern.endswith(("*", "/")))
+        self._root, self._top = root, spelled_in_full(root)
         self._failed = failed
         self._locate = process.current().router.locate
 
@@ -42,48 +41,47 @@ class Selection:
                 else:
                     yield from self._wanted(itertools.chain([first], found), top)
             else:
-                if kind == "other":  # opening a pipe would wait for a writer
+                if kind == "directory":
+                    yield from self._below(name, name)
+                elif kind == "other":  # opening a pipe would wait for a writer
                     self._failed(name, faults.failure(errno.EINVAL, "Not a file or a folder"))
-                    continue
-                yield from self.below(name) if kind == "directory" else self._wanted([name], os.path.dirname(name))
-
-    def below(self, folder: str) -> Iterable[str]:
-        return self._wanted(files_below(folder, self._failed), folder)
-
-    def listed(self, names: Iterable[str], root: str) -> Iterator[str]:
-        """Literal names, which are taken for files. Only those that `include` would leave out are asked about."""
-        top, doubtful = spelled_in_full(root), []
-        for name in names:
-            path = spelled_in_full(in_root(name, root))
-            if not (self._included or self._excluded):
-                yield path
-            elif not (self._excluded and self._excluded(path, _start(path, top))):
-                if not self._included or self._included(path, _start(path, top)):
-                    yield path
                 else:
-                    doubtful.append(path)
-            if len(doubtful) == _DOUBTS_AT_ONCE:
-                yield from self._below_any(doubtful)
-                doubtful = []
-        yield from self._below_any(doubtful)
+                    yield from self._wanted([name], os.path.dirname(name))
 
-    def _below_any(self, paths: list[str]) -> Iterator[str]:
-        for path, pending in tree.ahead(paths, self._ask):
-            try:
-                found = tree.or_missing(pending)
-            except OSError as error:
-                self._failed(path, error)
-            else:
-                yield from self.below(path) if found and found["type"] == "directory" else ()
+    def listed(self, names: Iterable[str], folders: Callable[[str], None]) -> Iterator[str]:
+        """Literal names, which are taken for files. What `include` leaves out may be a folder, and is asked about."""
+        paths = (spelled_in_full(in_root(name, self._root)) for name in names)
+        if not self._included:
+            yield from self._wanted(paths, self._top)
+            return
+        while batch := list(itertools.islice(paths, _BATCH)):
+            wanted = list(self._wanted(batch, self._top))
+            yield from wanted
+            others = [target.path for target in process.current().router.locate_all(set(batch).difference(wanted))]
+            for path, pending in tree.ahead(others, self._ask):
+                try:
+                    if (found := tree.or_missing(pending)) and found["type"] == "directory":
+                        folders(path)
+                except OSError as error:
+                    self._failed(path, error)
+
+    def below_listed(self, folder: str) -> Iterable[str]:
+        return self._below(folder, self._top or folder)
+
+    def _below(self, folder: str, top: str) -> Iterable[str]:
+        def enter(path: str, depth: int) -> bool:
+            return not (self._pruned and self._pruned(path + "/", top))
+
+        return self._wanted(files_below(folder, self._failed, enter), top)
 
     def _ask(self, path: str) -> tree.Pending:
         return tree.ask_info(self._locate(path))
 
     def _wanted(self, paths: Iterable[str], top: str) -> Iterable[str]:
         if included := self._included:
-            paths = (path for path in paths if included(path, _start(path, top)))
+            paths = (path for path in paths if included(path, top))
         if excluded := self._excluded:
-            paths = (path for path in paths if not excluded(path, _start(path, top)))
+            paths = (path for path in paths if not excluded(path, top))
         return paths
 
 
@@ -91,19 +89,18 @@ def in_root(name: str, root: str | None) -> str:
     return name if not root or is_url(name) or os.path.isabs(name) else tree.join(root, name)
 
 
-def _start(path: str, top: str) -> int:
-    """Where the name of `top` begins in `path`."""
-    return max(top.rstrip("/").rfind("/"), 0) if path.startswith(top) else 0
-
-
-def _matcher(patterns: Iterable[str]) -> Callable[[str, int], bool] | None:
+def _matcher(patterns: Iterable[str]) -> Callable[[str, str], bool] | None:
+    """`*` also matches a slash, but a leading one stays within the top folder, wherever that lies."""
     ends = [pattern + "*" * pattern.endswith("/") for pattern in patterns]
-    if not ends:
-        return None
-    whole = [end for end in ends if os.path.isabs(end) or is_url(end)]
-    tails = ["*" + "/" * (end[:1] not in ".*") + end for end in ends]
-    in_full, at_end = (re.compile("|".join(map(fnmatch.translate, forms)) or "(?!)", re.I) for forms in (whole, tails))
-    return lambda path, start: bool(at_end.match(path, start) or in_full.match(path))
+    open_ended = [end for end in ends if end.startswith("*")]
+    spelled = [form for end in ends if end not in open_ended for form in (end, "*" + "/" * (end[:1] != ".") + end)]
+    within, anywhere = (re.compile("|".join(map(fnmatch.translate, f)) or "(?!)", re.I) for f in (open_ended, spelled))
+
+    def matches(path: str, top: str) -> bool:
+        start = max(top.rstrip("/").rfind("/"), 0) if path.startswith(top) else 0
+        return bool(within.match(path, start) or anywhere.match(path))
+
+    return matches if ends else None
 
 
 def files_below(
@@ -116,10 +113,8 @@ def files_below(
         return enter(path, depth) and descent(path, item, depth)
 
     for path, item in tree.walk(folder, locate, descend, failed):
-        if item.kind == "file":
+        if item.kind == "file" or (item.link and item.info is None):  # a broken link fails if it is wanted
             yield path
-        elif item.link and item.info is None:
-            failed(path, faults.failure(errno.ENOENT, "A symlink that leads nowhere"))
 
 
 def _matching(pattern: str, failed: Failed) -> tuple[str, Iterator[str]]:

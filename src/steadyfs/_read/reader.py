@@ -49,7 +49,7 @@ class Reader:
         self.seen: list[Target] | None = None
         self.waited = 0.0
         self._checks = SlowChecks(job)
-        self._missing = False
+        self._last_missed = False
 
     def read(self, target: Target, source: Source) -> bytes | Large:
         call = self.ahead.take(target.name) if self.ahead.pending else None
@@ -114,11 +114,11 @@ class Reader:
         cache, key = self._cache, key_of(_name(target, block))
         rejected, pause, waited = None, 0.001, False
         overtaking = call.runners > 1  # it must not wait for the claim of the attempt that it races
-        claim = cache.claim(key) if self._missing else None  # misses come in runs, and this saves each a look
+        claim = cache.claim(key) if self._last_missed else None  # misses come in runs, and this saves each a look
         try:
             while True:
                 entry = None if call.distrust else cache.find(key)
-                self._missing = entry is None
+                self._last_missed = entry is None
                 if entry is not None and entry[:5] != rejected:
                     got = self.cached_block(target, block) if block else self._checked(key, entry, source, call)
                     if got:

@@ -24,6 +24,8 @@ _NO_INODES = (*_CHECKED_BY_OPENING, "fuse.gcsfuse", "fuse.rclone", "fuse.goofys"
 # These have been seen to report a file that exists as missing.
 _LOSES_FILES = ("fuse.s3fs", "fuse.drive", "fuse.google-drive-ocamlfuse", "cifs", "smb")
 
+_PROMPT = 0.1  # seconds for a whole fetch
+
 
 class Mounted(Backend):
     def __init__(self, mount: Mount, table: MountTable, clock: ServerClock) -> None:
@@ -55,7 +57,7 @@ class Mounted(Backend):
         return self._token(found)
 
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
-        fd = self._open(call)
+        began, fd = time.monotonic(), self._open(call)
         try:
             just_asked = self._ask and (self._fresh_names or self._nfs)
             found = attributes.from_kernel(fd) if just_asked else attributes.of(os.fstat(fd))
@@ -74,10 +76,13 @@ class Mounted(Backend):
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
             call.make_room(end - start)
             # Without our cache, the kernel's is worth filling.
-            in_one = at_rest and span is None and self._is_own(found) and call.policy.use_cache is not False
-            if not in_one or (data := self._snapshots.read(fd, end)) is None:
+            direct = span is None and self._is_own(found) and call.policy.use_cache is not False
+            if not direct or (data := self._snapshots.read(fd, end)) is None:
                 data = reads.read(fd, start, end, version, call)
-                self._confirm(fd, version)
+            elif at_rest and self._fresh_names and not call.policy.revalidate and time.monotonic() - began < _PROMPT:
+                # It was at rest a moment ago, its size is proven, and the copy is checked before any further use.
+                return Fetched(version, data)
+            self._confirm(fd, version)
             return Fetched(version, data)
         finally:
             descriptors.release(fd)
@@ -112,10 +117,9 @@ class Mounted(Backend):
 
     def _is_own(self, found: Attributes) -> bool:
         """False where a symlink on this mount leads to another, of whose ways we know nothing."""
-        if found.device != self._mount.device:  # as it also is after a remount
-            now = self._table.current().get(self._mount.point, self._mount)
-            self._mount = now if now == self._mount else self._mount
-        return found.device == self._mount.device
+        if found.device == self._mount.device:
+            return True
+        return found.device == self._table.current().get(self._mount.point, self._mount).device  # after a remount
 
     def _require_mount(self) -> None:
         if self._table.has_dropped(self._mount):

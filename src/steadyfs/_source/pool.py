@@ -67,8 +67,8 @@ class Pool:
         self._waking = True
 
     def _work(self) -> None:
-        cores.defer()
-        core: int | None = -1  # that of whichever thread started this one
+        cores.run_as_batch()
+        core: int | None = -1  # unknown: it has the cores of whichever thread started it
         bell = threading.Lock()
         bell.acquire()
         woken, background = True, False

@@ -51,6 +51,7 @@ class AnyStore(Backend):
 
     def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
         fsspec.get_filesystem_class(url.partition(":")[0])  # a missing package is reported at once
+        get_loop()  # the user's own fsspec calls share its thread, which must not inherit a pool thread's scheduling
         self.options = options
         self.spool = spool
         self._clock = clock
