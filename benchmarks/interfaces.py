@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import math
+import os
 import random
 import shutil
 import statistics
@@ -14,12 +15,26 @@ import fsspec
 from PIL import Image
 
 import steadyfs
-from tests.rigs.servers import HttpServer, S3Server
+from tests.rigs.servers import HttpServer
 
 from . import common
 
 #: Bytes in a file, and how many files.
 SIZES = {"5 kB": (5_000, 200), "100 kB": (100_000, 200), "5 MB": (5_000_000, 12), "1 GB": (1_000_000_000, 1)}
+
+
+class Bucket(HttpServer):
+    """nginx, answering S3's GET and HEAD. moto would be the limit: it reads the whole object for each range."""
+
+    @property
+    def storage_options(self):
+        return {"key": "any", "secret": "any", "endpoint_url": super().url().rstrip("/")}
+
+    def url(self, name=""):
+        return f"s3://bucket/{name}"
+
+    def put(self, name, data, age=0):
+        super().put(f"bucket/{name}", data, age)
 
 
 def stream(opener, path):
@@ -92,7 +107,7 @@ def mount_cases(root, scratch):
         "fsspec `cat`": (fs.cat, {"local": peers.plain.cat, "filecache": peers.checked.cat}),
         "fsspec `get`": (
             lambda paths: fs.get(paths, f"{scratch}/got/"),
-            {"local": lambda paths: peers.plain.get(paths, f"{scratch}/theirs/")},
+            {"local": lambda paths: peers.plain.get(paths, f"{scratch}/")},
         ),
         "fsspec `ls`, with sizes": (
             lambda paths: fs.ls(root, True),
@@ -107,7 +122,9 @@ def mount_cases(root, scratch):
 
 def server_cases(name, server, scratch):
     peers = Peers(scratch, server.url().partition(":")[0], server.storage_options)
-    whole = {"fsspec": each(peers.plain.cat_file), "filecache": each(partial(slurp, peers.checked.open))}
+    whole = {"fsspec": each(peers.plain.cat_file)}
+    if name != "HTTP":  # there, filecache never sees a change, even with `check_files`
+        whole["filecache"] = each(partial(slurp, peers.checked.open))
     return {
         f"{name}, `read_bytes`": (each(steadyfs.read_bytes), whole),
         f"{name}, fsspec `cat`": (steadyfs.filesystem().cat, {"fsspec": peers.plain.cat}),
@@ -124,7 +141,8 @@ def spell(seconds):
     return f"{seconds:.2f} s" if seconds >= 0.5 else f"{seconds * 1000:.3g} ms"
 
 
-def compare(cases, paths, scratch, rounds, wanted, **settings):
+def compare(cases, paths, scratch, rounds, wanted, spare=None, **settings):
+    """`spare` is read first, so that no side is timed while it builds its client."""
     for way in filter(wanted, cases()):
         times = {}
         for _ in range(rounds):
@@ -132,6 +150,8 @@ def compare(cases, paths, scratch, rounds, wanted, **settings):
                 common.fresh_cache(common.fresh(scratch) / "steady", **settings)
                 ours, peers = cases()[way]
                 action = peers[who] if who else ours
+                if spare:
+                    action([spare])
                 times.setdefault(who, []).append([timed(action, paths) for _ in range(2)])
         medians = {
             who: [statistics.median(column) for column in zip(*runs, strict=True)] for who, runs in times.items()
@@ -168,15 +188,16 @@ def measure(label, work, arguments):
     with common.Mount(work / "data", latency_us=2000) as mount:
         paths = [str(mount.path / name) for name in names]
         yield from compare(partial(mount_cases, str(mount.path), scratch), paths, scratch, rounds, wanted)
-    for name, kind in {"HTTP": HttpServer, "S3": S3Server}.items():
+    for name, kind in {"HTTP": HttpServer, "S3": Bucket}.items():
         if not kind.unavailable() and (wanted(f"{name}, `read_bytes`") or wanted(f"{name}, fsspec `cat`")):
             with kind(common.fresh(work / "server")) as server:
                 for file in names[:100]:
                     server.put(file, data, age=10_000)
+                server.put("spare", b"spare")
                 server.proxy.set(latency_us=2000)
                 urls, options = list(map(server.url, names[:100])), server.storage_options
                 cases = partial(server_cases, name, server, scratch)
-                yield from compare(cases, urls, scratch, rounds, wanted, storage_options=options)
+                yield from compare(cases, urls, scratch, rounds, wanted, server.url("spare"), storage_options=options)
 
 
 def main():
@@ -185,6 +206,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the ways in whose name holds this")
     arguments = parser.parse_args()
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     with common.workspace() as work:
         for label in arguments.sizes:
             rows = ([way, *cells] for way, cells in measure(label, work, arguments))

@@ -71,7 +71,9 @@ def test_a_hit_takes_no_more_round_trips_than_open_and_moves_no_data(mount, sour
     assert mount.counters()["bytes_read"] == 0
 
 
-@pytest.mark.parametrize(("old", "new"), [(600 * KB, 600 * KB), (20 * KB, 50 * KB), (50 * KB, 20 * KB)])
+@pytest.mark.parametrize(
+    ("old", "new"), [(5000 * KB, 5000 * KB), (200 * KB, 300 * KB), (20 * KB, 50 * KB), (50 * KB, 20 * KB)]
+)
 def test_a_rewrite_in_mid_read_gives_one_version(mount, source, old, new, both_ways_of_reading):
     write(source / "a", b"o" * old)
     mount.set(latency_us=150_000)

@@ -36,6 +36,15 @@ def test_through_faults_and_then_from_the_cache(mount, path, data):
     assert_nothing_left()
 
 
+@pytest.mark.parametrize("no_direct", [0, 1])
+@pytest.mark.parametrize("size", [(128 << 10) - 1, 128 << 10, 512 << 10, (512 << 10) + 1, (8 << 20) + 4095, SIZE])
+def test_sizes_at_which_the_way_of_reading_changes(mount, source, data, size, no_direct):
+    write(source / "a", data[:size])
+    mount.set(no_direct=no_direct)
+    assert steadyfs.read_bytes(mount.path / "a") == data[:size]
+    assert steadyfs.stats()["retries"] == 0
+
+
 def test_a_slice_does_not_wait_for_the_rest(mount, path, data):
     with steadyfs.open(path) as file:
         assert file.read(4000) == data[:4000]

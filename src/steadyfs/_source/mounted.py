@@ -35,7 +35,7 @@ class Mounted(Backend):
         self._nfs = mount.kind.startswith("nfs")
         self._inodes = mount.kind not in _NO_INODES
         self._ask = mount.remote and attributes.can_ask_server()
-        self._snapshots = reads.Snapshots(mount)
+        self._direct = reads.Direct(mount)
         self.check_opens = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
         self.loses_files = mount.kind.startswith(_LOSES_FILES)
         #: Whether each use of a path asks the server for its attributes. None until a FUSE mount has shown it.
@@ -76,11 +76,10 @@ class Mounted(Backend):
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
             call.make_room(end - start)
             # Without our cache, the kernel's is worth filling.
-            direct = span is None and self._is_own(found) and call.policy.use_cache is not False
-            if not direct or (data := self._snapshots.read(fd, end)) is None:
+            direct = self._is_own(found) and call.policy.use_cache is not False
+            if not direct or (data := self._direct.read(fd, start, end, version, call)) is None:
                 data = reads.read(fd, start, end, version, call)
-            elif at_rest and self._fresh_names and not call.policy.revalidate and time.monotonic() - began < _PROMPT:
-                # It was at rest a moment ago, its size is proven, and the copy is checked before any further use.
+            elif self._direct.is_snapshot(found.size) and at_rest and self._is_fresh(call, began):
                 return Fetched(version, data)
             self._confirm(fd, version)
             return Fetched(version, data)
@@ -120,6 +119,10 @@ class Mounted(Backend):
         if found.device == self._mount.device:
             return True
         return found.device == self._table.current().get(self._mount.point, self._mount).device  # after a remount
+
+    def _is_fresh(self, call: Call[Any], began: float) -> bool:
+        """Whether the server described the file a moment ago, and will be asked again before the copy is used."""
+        return bool(self._fresh_names) and not call.policy.revalidate and time.monotonic() - began < _PROMPT
 
     def _require_mount(self) -> None:
         if self._table.has_dropped(self._mount):
