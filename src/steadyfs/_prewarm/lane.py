@@ -29,7 +29,7 @@ Exchange = Callable[[Report, list[str], bool], list[str] | None]
 
 _MEMORY = 32 << 20
 _WINDOW = 256
-_PACE = 8000  # calls a second that a process with nothing else to do can finish
+_PACE = 6000  # calls a second that a process with nothing else to do can finish
 _TICK = 0.1
 
 
