@@ -1,17 +1,22 @@
 """A million files: prewarm's memory and pace, and a hit in a large cache beside one in a small cache."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
 
 from . import common
+from .interfaces import stream
 
+STATUS = [sys.executable, "-m", "steadyfs", "status"]
 PREWARM = """
 import json, sys, steadyfs
 tenths = []
@@ -46,17 +51,25 @@ def fill(mount, count, environment):
                 peak = max(peak, sum(member.memory_info().rss for member in family))
             except psutil.Error:
                 pass
-            if tick % 100 == 3:
+            finished = child.poll() is not None
+            if finished or tick % 100 == 3:
                 began = time.perf_counter()
-                subprocess.run(
-                    [sys.executable, "-m", "steadyfs", "status"], capture_output=True, env=environment, check=True
-                )
+                # In a session of its own, as from another terminal, which Linux schedules apart.
+                subprocess.run(STATUS, capture_output=True, env=environment, check=True, start_new_session=True)
                 slowest = max(slowest, time.perf_counter() - began)
-            if child.poll() is not None:
+            if finished:
                 break
             time.sleep(0.2)
         ends = json.load(child.stdout)
     return [end - start for start, end in zip([0, *ends], ends, strict=False)], peak, slowest
+
+
+def hits(mount, count, width, environment):
+    """A process's first read in ms, and a hit in µs, with the whole cache in the kernel's page cache."""
+    for file in filter(Path.is_file, Path(environment["STEADYFS_CACHE_DIR"]).rglob("*")):
+        stream(open, file)
+    argv = [sys.executable, "-c", HITS, mount.path, str(count), str(width)]
+    return map(float, subprocess.check_output(argv, env={**environment, "STEADYFS_REVALIDATE": "never"}).split())
 
 
 def main():
@@ -64,59 +77,27 @@ def main():
     parser.add_argument("--files", type=int, default=1_000_000)
     parser.add_argument("--per-folder", type=int, default=1000)
     arguments = parser.parse_args()
-    counts, width, rows = (10_000, arguments.files), arguments.per_folder, []
-    with common.workspace() as work:
-        for count in counts:
+    width, rows, runs = arguments.per_folder, [], []
+    with common.workspace() as work, contextlib.ExitStack() as stack:
+        for count in (10_000, arguments.files):
             for number in range(count):
                 if number % width == 0:
                     folder = common.fresh(work / f"data{count}" / str(number // width))
                 (folder / f"{number}.jpg").write_bytes(b"%01000d" % number)
-        with (
-            common.Mount(work / f"data{counts[0]}", latency_us=2000) as small,
-            common.Mount(work / f"data{counts[1]}", latency_us=2000) as large,
-        ):
-            runs = []
-            for count, mount in zip(counts, (small, large), strict=True):
-                environment = {
-                    **os.environ,
-                    "STEADYFS_CACHE_DIR": str(work / f"cache{count}"),
-                    "STEADYFS_CACHE_MIN_FREE": "0",
-                }
-                tenths, peak, status = fill(mount, count, environment)
-                rows.append(
-                    [
-                        f"{count:,}",
-                        f"{tenths[0]:.1f} s",
-                        f"{tenths[-1]:.1f} s",
-                        f"{peak / 1e6:.0f} MB",
-                        f"{status:.2f} s",
-                    ]
-                )
-                runs.append(
-                    (
-                        [sys.executable, "-c", HITS, mount.path, str(count), str(width)],
-                        {**environment, "STEADYFS_REVALIDATE": "never"},
-                    )
-                )
             os.sync()
-            rounds = [
-                [subprocess.check_output(argv, env=environment).split() for argv, environment in runs] for _ in range(8)
-            ][1:]
-        for row, results in zip(rows, zip(*rounds, strict=True), strict=True):
-            first, hit = (statistics.median(map(float, column)) for column in zip(*results, strict=True))
-            row += [f"{first:.1f} ms", f"{hit:.1f} µs"]
-    common.print_table(
-        [
-            "Files of 1 kB",
-            "Prewarm, first tenth",
-            "Last tenth",
-            "Memory",
-            "`status`",
-            "A process's first read",
-            "A hit",
-        ],
-        rows,
-    )
+            mount = stack.enter_context(common.Mount(work / f"data{count}", latency_us=2000))
+            environment = {**os.environ, "STEADYFS_CACHE_DIR": f"{work}/cache{count}", "STEADYFS_CACHE_MIN_FREE": "0"}
+            tenths, peak, status = fill(mount, count, environment)
+            first, last = (f"{tenths[which]:.1f} s" for which in (0, -1))
+            rows.append([f"{count:,}", first, last, f"{peak / 1e6:.0f} MB", f"{status:.2f} s"])
+            runs.append(partial(hits, mount, count, width, environment))
+        os.sync()
+        rounds = [[run() for run in runs] for _ in range(8)][1:]
+    for row, results in zip(rows, zip(*rounds, strict=True), strict=True):
+        first, hit = map(statistics.median, zip(*results, strict=True))
+        row += [f"{first:.1f} ms", f"{hit:.1f} µs"]
+    prewarm = ["Prewarm, first tenth", "Last tenth", "Memory", "`status`"]
+    common.print_table(["Files of 1 kB", *prewarm, "A process's first read", "A hit"], rows)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,13 @@ def encoded(image, kind="PNG", **options):
     return buffer.getvalue()
 
 
+def rewrite_keeping_size_and_mtime(path, data):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def until(condition, seconds=10):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -10,14 +10,7 @@ import pytest
 import steadyfs
 from steadyfs._read import advice, ahead
 
-from .support import KB, make_files, until, write
-
-
-def rewrite_keeping_size_and_mtime(path, data):
-    before = path.stat()
-    with path.open("r+b") as file:
-        file.write(data)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+from .support import KB, make_files, rewrite_keeping_size_and_mtime, until, write
 
 
 def replace(path, data):

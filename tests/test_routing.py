@@ -1,6 +1,8 @@
 """The mount table decides what a path gets."""
 
+import dataclasses
 import os
+import random
 import subprocess
 import sys
 
@@ -30,6 +32,19 @@ def test_every_spelling_through_symlinks_shares_one_entry(mount, source, tmp_pat
     for path in (mount.path / "set/a", "data/a", work / "again/a", "one", "../work/./data//a"):
         assert steadyfs.read_bytes(path) == b"data"
     assert (steadyfs.stats()["misses"], steadyfs.stats()["hits"]) == (1, 4)
+
+
+def test_a_route_does_not_depend_on_which_folders_were_routed_before(mount, source, tmp_path):
+    (tmp_path / "link").symlink_to(mount.path / "a")
+    prefixes = [mount.path / "a", mount.path / "b/a", tmp_path / "link/b/b", mount.path / "a/b/c"]
+    steadyfs.configure(mounts={str(prefix): {"timeout": 20 + number} for number, prefix in enumerate(prefixes)})
+    rng, router = random.Random(0), process.current().router
+    for _ in range(2000):
+        names = rng.choices(["a", "b", "c", "", ".", ".."], [4, 4, 2, 1, 1, 1], k=rng.randrange(6))
+        folder = "/".join([str(rng.choice([mount.path, tmp_path / "link"])), *names])
+        found, afresh = router.locate(f"{folder}/file").route, router._route(f"{folder}/")
+        assert dataclasses.replace(found, expires=0) == dataclasses.replace(afresh, expires=0), folder
+    assert router.locate(mount.path / ("deep/" * 1500) / "file").route.cached
 
 
 def test_dot_dot_after_a_symlink_means_what_it_does_to_open(mount, source, tmp_path):

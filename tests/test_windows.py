@@ -14,7 +14,7 @@ import steadyfs
 from steadyfs._base.options import Policy
 from steadyfs._source import descriptors, faults
 
-from .support import make_files, report, write
+from .support import make_files, report, rewrite_keeping_size_and_mtime, write
 
 
 @pytest.fixture(params=["WINDOWS_RIG_DRIVE", "WINDOWS_RIG_UNC"])
@@ -35,6 +35,14 @@ def test_a_share_is_cached_however_its_path_is_spelled(share, monkeypatch):
     with pytest.raises(FileNotFoundError):
         steadyfs.read_bytes(share / "missing")
     assert report("doctor", share)["mount"]["remote"]
+
+
+def test_a_rewrite_that_keeps_size_and_modification_time_is_seen(share):
+    path = write(share / "a", b"v0")
+    for data in (b"v1", b"v2", b"v3"):
+        rewrite_keeping_size_and_mtime(path, data)
+        assert [steadyfs.read_bytes(path) for _ in range(2)] == [data] * 2
+    assert steadyfs.stats()["hits"] == 3
 
 
 def test_a_local_drive_is_simply_read(source):

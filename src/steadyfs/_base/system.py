@@ -44,6 +44,7 @@ if sys.platform == "win32":
     USER = os.environ.get("USERNAME", "user")
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _END_OF_FILE, _LOCK_HELD = 38, 33
+    _NS_FROM_1601_TO_1970 = 11_644_473_600 * 10**9
 
     class _Overlapped(ctypes.Structure):
         _fields_ = (("status", ctypes.c_size_t * 2), ("offset", ctypes.c_uint64), ("event", wintypes.HANDLE))
@@ -75,6 +76,14 @@ if sys.platform == "win32":
 
     def descriptor_limit() -> int:
         return 8192
+
+    def changed_at(fd: int) -> int:
+        """When the file's data or attributes last changed, in ns since 1970; 0 if no such time is kept."""
+        basic_info = (ctypes.c_int64 * 5)()
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(fd))
+        if not _kernel.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return max(int(basic_info[3]) * 100 - _NS_FROM_1601_TO_1970, 0)
 
 else:
     import fcntl

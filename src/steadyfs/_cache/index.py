@@ -24,6 +24,7 @@ _STAMP = struct.Struct("<IIdd")  # the end of a slot
 _HEADER = struct.Struct("<QQQQ")
 _CHECKSUM = struct.Struct("<Q")
 _LOCK_PATIENCE = 5.0
+_COPY_STEP = 4 * PAGE  # Linux keeps what one write made as one unit, and each later write into it pays for its size
 #: Lock numbers. Those from CLAIMS up are for single files.
 _WRITING, EVICTING, CLAIMS = 0, 1, 2
 
@@ -192,8 +193,8 @@ class Index:
     def double(self, header: Header) -> None:
         """Append a copy of the table. Each entry is then in its new bucket, and its other copy is dropped lazily."""
         size = header.buckets * PAGE
-        for done in range(0, size, 1 << 20):
-            length = min(1 << 20, size - done)
+        for done in range(0, size, _COPY_STEP):
+            length = min(_COPY_STEP, size - done)
             pwrite(self._fd, pread(self._fd, length, PAGE + done).ljust(length, b"\0"), PAGE + size + done)
         header.buckets *= 2
         self.write_header(header)

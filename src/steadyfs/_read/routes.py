@@ -31,6 +31,7 @@ from .._source.source import Source
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
+_DEEPEST = 64  # folders, for recursion
 _NO_FILES = frozenset(["", ".", ".."])
 _WINDOWS = sys.platform == "win32"
 _ENCODING = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
@@ -70,6 +71,9 @@ class _Layout(NamedTuple):
     prefixes: Mapping[str, tuple[str, ...]]  # each configured folder, as written and resolved, shortest first
     apart: dict[str, set[str]]  # by folder
     expires: float
+
+    def apart_in(self, resolved: str, spelled: str) -> frozenset[str]:
+        return _NO_FILES.union(self.apart.get(resolved, ()), self.apart.get(spelled, ()))
 
 
 def absolute(path: str) -> str:
@@ -117,6 +121,7 @@ class Router:
         self._url_prefixes = {redact(prefix) for prefix in config.mounts if is_url(prefix)}
         self._lock = threading.RLock()
         self._known_layout: _Layout | None = None
+        self._entrances: dict[str, str] = {}  # for each remote mount, the folder by which paths last led into it
         self._routes: FIFOCache[str, Route] = FIFOCache(1 << 15)
         self._sources: LRUCache[tuple[str, int], Source] = LRUCache(256)
 
@@ -136,8 +141,8 @@ class Router:
             route: Route | None = self._routes[folder]
         except KeyError:
             route = None
-        if route is None or route.expires < monotonic() or (route.links and _has_moved(route)):
-            route = self._remember(folder, self._route(folder + os.sep))
+        if route is None or _is_outdated(route):
+            route = self._renew(folder)
         if name in route.apart or (route.mount and route.source is None and link_target(full)):
             route = self._route(full)
             path = os.path.dirname(route.base) if name else route.base
@@ -188,6 +193,26 @@ class Router:
             self._routes[folder] = route
         return route
 
+    def _renew(self, folder: str) -> Route:
+        return self._remember(folder, self._from_parent(folder) or self._route(folder + os.sep))
+
+    def _from_parent(self, folder: str) -> Route | None:
+        """Within a remote mount there is nothing to resolve, so a folder's route is its parent's, one name longer."""
+        if not folder.startswith(tuple(self._entrances.values())) or "/.." in folder or folder.count("/") > _DEEPEST:
+            return None
+        (above, _, name), layout = folder.rpartition("/"), self._layout()
+        parent = self._routes.get(above)
+        if parent is None or parent.expires != layout.expires or _is_outdated(parent):
+            parent = self._renew(above)
+        mount = parent.mount
+        if name in parent.apart or not (mount and mount.remote) or mount.kind == "autofs":
+            return None
+        base, prefix = f"{parent.base}{name}/", f"{parent.prefix}{name}/"
+        apart = layout.apart_in(base[:-1], folder)
+        return Route(
+            base, parent.source, parent.policy, parent.cached, prefix, mount, parent.links, apart, parent.expires
+        )
+
     def _route(self, path: str) -> Route:
         resolved, mount, links = self._table.resolve(path)
         if mount.kind == "autofs":  # touching it mounts the real file system, or hangs
@@ -199,9 +224,11 @@ class Router:
         policy = settings.policy(self.table_for(*map(os.path.normpath, spellings)))
         cached = mount.remote if policy.use_cache is None else policy.use_cache and not mount.made_up
         layout, base = self._layout(), os.path.join(resolved, "")
-        apart = _NO_FILES.union(*(layout.apart.get(folder, ()) for folder in (resolved, path.rstrip(os.sep))))
+        apart = layout.apart_in(resolved, path.rstrip(os.sep))
         prefix = names.join(f"{mount.kind} {redact(mount.source)} {mount.root}", base)
         source = self._source_of(mount) if mount.remote or cached else None
+        if mount.remote and not _WINDOWS:
+            self._entrances[mount.point] = (links[0][0] if links else mount.point) + "/"
         return Route(base, source, policy, cached, prefix, mount, links, apart, layout.expires)
 
     def _source_of(self, mount: Mount) -> Source:
@@ -240,5 +267,5 @@ class Router:
         return Route("", source, policy, policy.use_cache is not False, names.join(endpoint, ""), options=extra)
 
 
-def _has_moved(route: Route) -> bool:
-    return any(link_target(link) != target for link, target in route.links)
+def _is_outdated(route: Route) -> bool:
+    return route.expires < monotonic() or bool(route.links and any(link_target(at) != to for at, to in route.links))

@@ -7,6 +7,8 @@ import struct
 import sys
 from typing import NamedTuple
 
+from .._base import system
+
 
 class Attributes(NamedTuple):
     device: int
@@ -23,6 +25,14 @@ def of(found: os.stat_result) -> Attributes:
     blocks = getattr(found, "st_blocks", 0)
     times = found.st_ctime_ns, found.st_mtime_ns
     return Attributes(found.st_dev, found.st_nlink, found.st_mode, found.st_ino, found.st_size, blocks, *times)
+
+
+def of_file(file: str | int) -> Attributes:
+    """What `stat` says. On Windows its ctime is the time of creation; an open file has one for its last change too."""
+    found = of(os.stat(file))
+    if sys.platform == "win32" and isinstance(file, int):
+        return found._replace(ctime_ns=system.changed_at(file) or found.ctime_ns)
+    return found
 
 
 if sys.platform == "linux":
@@ -63,11 +73,7 @@ if sys.platform == "linux":
         return True
 
 else:
-
-    def from_server(file: str | int) -> Attributes:
-        return of(os.fstat(file) if isinstance(file, int) else os.stat(file))
-
-    from_kernel = from_server
+    from_server = from_kernel = of_file
 
     def can_ask_server() -> bool:
         return False

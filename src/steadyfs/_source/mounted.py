@@ -36,7 +36,8 @@ class Mounted(Backend):
         self._inodes = mount.kind not in _NO_INODES
         self._ask = mount.remote and attributes.can_ask_server()
         self._direct = reads.Direct(mount)
-        self.check_opens = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
+        stat_lags = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
+        self.check_opens = stat_lags or sys.platform == "win32"
         self.loses_files = mount.kind.startswith(_LOSES_FILES)
         #: Whether each use of a path asks the server for its attributes. None until a FUSE mount has shown it.
         self._fresh_names = None if mount.fuse and self._ask and not self.check_opens else not mount.remote
@@ -60,7 +61,7 @@ class Mounted(Backend):
         began, fd = time.monotonic(), self._open(call)
         try:
             just_asked = self._ask and (self._fresh_names or self._nfs)
-            found = attributes.from_kernel(fd) if just_asked else attributes.of(os.fstat(fd))
+            found = attributes.from_kernel(fd) if just_asked else attributes.of_file(fd)
             if (call.failure and not self._fresh_names) or _may_be_clipped(found):
                 found = self._current(fd)
             if not modes.S_ISREG(found.mode):
@@ -151,7 +152,7 @@ class Mounted(Backend):
             self._fresh_names = fresh
 
     def _current(self, file: str | int) -> Attributes:
-        found = attributes.from_server(file) if self._ask else attributes.of(os.stat(file))
+        found = attributes.from_server(file) if self._ask else attributes.of_file(file)
         if self._nfs and not found.nlink:  # the name has moved on to another file, or to none
             raise faults.failure(errno.ESTALE)
         return found
