@@ -12,6 +12,7 @@ from functools import partial
 from .._base import cores
 from .._base.text import is_url
 from .._read import process
+from .._read.routes import spelled_in_full
 from .._source import urls
 from .._source.call import Cancelled
 from .._source.pool import start_thread
@@ -141,7 +142,7 @@ class Run:
 
 def _outermost(folders: list[str]) -> list[str]:
     tops: list[str] = []
-    for folder in sorted(folders, key=lambda folder: folder.split("/")):
+    for folder in sorted(map(spelled_in_full, folders), key=lambda folder: folder.split("/")):
         if not tops or not (folder + "/").startswith(tops[-1].rstrip("/") + "/"):
             tops.append(folder)
     return tops
