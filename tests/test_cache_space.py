@@ -2,12 +2,13 @@
 
 import random
 
+import psutil
 import pytest
 
 import steadyfs
 from steadyfs._cache import cache as cache_module
 
-from .support import KB, MB, disk_use, finish, make_files, new_job, report, start, write
+from .support import KB, MB, disk_use, finish, make_files, new_job, posix_only, report, start, write
 
 
 def epoch(folder, files, rng, watch=lambda: None):
@@ -130,3 +131,14 @@ def test_a_size_that_seems_to_lack_its_unit_gets_a_warning(cached, warned, key):
     steadyfs.configure(**{f"cache_{key}": 15})
     assert steadyfs.read_bytes(write(cached / "a", b"data")) == b"data"
     assert [f"{key} is 15 bytes" in message for message in warned()] == [True]
+
+
+@posix_only
+def test_packs_that_another_process_removed_are_not_kept_open(cached, monkeypatch):
+    monkeypatch.setattr(cache_module, "_LOOK_EVERY", 0)
+    path, held = write(cached / "a", b"data"), []
+    for _ in range(4):
+        assert [steadyfs.read_bytes(path) for _ in range(2)] == [b"data"] * 2
+        held.append(psutil.Process().num_fds())
+        report("clear")
+    assert held[-1] <= held[0]

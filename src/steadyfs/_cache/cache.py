@@ -160,6 +160,7 @@ class Cache:
                     self._warn("was deleted")
                 if self._store:
                     self._store.index.header()
+                    self._store.packs.close_removed()
                 elif self.folder:
                     self._store = Store(self.folder, self._settings)
                     if doubt := self._settings.doubt():

@@ -17,6 +17,7 @@ class Packs:
         self._folder = folder
         self._open: FIFOCache[int, Descriptor] = FIFOCache(max(4, min(512, descriptor_limit() // 8)))
         self._lock = threading.Lock()
+        self._opened_more = False
 
     def path(self, pack: int) -> str:
         return os.path.join(self._folder, f"pack-{pack:08x}")
@@ -27,8 +28,16 @@ class Packs:
         except KeyError:
             file = Descriptor(self.path(pack))
             with self._lock:
-                self._open[pack] = file
+                self._open[pack], self._opened_more = file, True
             return file
+
+    def close_removed(self) -> None:
+        """Let go of the packs that other processes have evicted, so that new ones do not add to them."""
+        if self._opened_more:
+            self._opened_more, present = False, self.numbers()
+            with self._lock:
+                for pack in set(self._open) - present:
+                    del self._open[pack]
 
     def create(self) -> int:
         """Numbers are random, so that an old entry never points into a new pack."""
