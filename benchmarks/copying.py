@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import itertools
 import os
 import random
 import shutil
@@ -39,7 +40,9 @@ def run(argv, folder, to, **knobs):
 
 
 def medians(commands, folder, to, rounds):
-    times = [{name: run(argv, folder, to)[0] for name, argv in commands.items()} for _ in range(rounds + 1)][1:]
+    """After a round that is not counted. The order varies, as each command meets the memory that the last one freed."""
+    orders = itertools.islice(itertools.cycle(itertools.permutations(commands)), rounds + 1)
+    times = [{name: run(commands[name], folder, to)[0] for name in order} for order in orders][1:]
     return {name: statistics.median(one[name] for one in times) for name in commands}
 
 
@@ -84,7 +87,7 @@ def main():
     parts = {"many": many_files, "large": one_large_file}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
     with common.workspace() as work:
         rows = (row for part in arguments.parts for row in parts[part](work, arguments.rounds))
