@@ -141,10 +141,11 @@ def test_one_page_of_a_large_image(mount, source):
 
 
 def test_read_bytes_starts_over_when_the_file_changes_between_its_blocks(mount, path, source, data):
-    mount.set(latency_us=20_000)
+    draft = write(source / "draft", data[::-1])
+    mount.set(latency_us=300_000)
     with ThreadPoolExecutor(1) as pool:
         read = pool.submit(steadyfs.read_bytes, path)
         until(lambda: mount.counters()["reads"])
-        write(source / "draft", data[::-1]).replace(source / "big.bin")
+        draft.replace(source / "big.bin")
         mount.set(latency_us=0)
         assert read.result() == data[::-1]
