@@ -29,7 +29,6 @@ Exchange = Callable[[Report, list[str], bool], list[str] | None]
 
 _MEMORY = 32 << 20
 _WINDOW = 256
-_PACE = 6000  # calls a second that a process with nothing else to do can finish
 _TICK = 0.1
 
 
@@ -164,7 +163,6 @@ class Lane:
             target = self._owner.router.locate(path)
             if target.route.source and target.route.cached:
                 source = target.route.source
-                source.pool.pace = _PACE
                 if not self._by_express(target, source):
                     self._start(_File(target, source), None)
             elif tree.info(target)["type"] == "directory":

@@ -13,13 +13,13 @@ _IDLE_SECONDS = 5
 #: Threads that only waiting readers may use, so that they never queue behind read-ahead.
 _FOR_URGENT = 64
 _NARROWEST = 16
+_PACE = 5000  # calls a second: about what one process can finish
 
 
 class Pool:
     def __init__(self, run: Callable[[Call[Any]], None], width: int) -> None:
         self._widest = width
         self.width = min(width, _NARROWEST)  # threads for background calls
-        self.pace = 5000  # calls a second: about what one process can finish beside decoding
         self._quickest = 0.0
         self.last_taken = 0.0
         self._run = run
@@ -42,7 +42,7 @@ class Pool:
     def note_duration(self, seconds: float) -> None:
         """Keep as many calls under way as hide the source's latency. More would only fight over the GIL."""
         self._quickest = min(seconds, self._quickest * 1.002) or seconds
-        self.width = min(max(int(self._quickest * self.pace), _NARROWEST), self._widest)
+        self.width = min(max(int(self._quickest * _PACE), _NARROWEST), self._widest)
 
     def promote(self, call: Call[Any]) -> None:
         with self._lock:
