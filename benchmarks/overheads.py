@@ -1,5 +1,6 @@
 """What steadyfs itself costs: a hit, a local image, an open outside the roots, and the import."""
 
+import operator
 import random
 import statistics
 import subprocess
@@ -47,14 +48,20 @@ def hits(work, kind, names):
 
 
 def local_images(paths):
-    openers = {"steadyfs": steadyfs.open_image, "Pillow": Image.open}
-    times = side_by_side({name: lambda p, f=f: f(p).convert("RGB") for name, f in openers.items()}, paths[:100], 41)
-    share = times["steadyfs"] / times["Pillow"] - 1
-    return [
-        "A local photo, opened and converted",
-        f"{times['steadyfs']:.0f} µs",
-        f"Pillow {times['Pillow']:.0f} µs ({share:+.1%})",
-    ]
+    """The median of short paired rounds. Where the pixels happen to lie in the heap moves either side by up to 5%, and
+    stays so for a whole run, so each round first shifts the heap by a random amount."""
+    rng, times = random.Random(0), {steadyfs.open_image: [], Image.open: []}
+    for _ in range(400):
+        ballast, some = [bytearray(rng.randrange(100_000)) for _ in range(rng.randrange(40))], rng.sample(paths, 10)
+        for opener in rng.sample(list(times), 2):
+            began = time.perf_counter()
+            for path in some:
+                opener(path).convert("RGB")
+            times[opener].append((time.perf_counter() - began) / len(some) * 1e6)
+        del ballast
+    ours, pillow = times.values()
+    share = statistics.median(map(operator.truediv, ours, pillow)) - 1
+    return ["A local photo, opened and converted", f"{share:+.1%}", f"Pillow {statistics.median(pillow):.0f} µs"]
 
 
 def outside_the_roots(work, paths):

@@ -21,6 +21,10 @@ from ._read.routes import AnyPath, Target
 from ._source.backend import WHOLE_LIMIT
 
 Formats = list[str] | tuple[str, ...] | None
+_PATHS = (str, bytes, os.PathLike)
+# Kept until the next local file takes its place. Freed with the pixels, malloc would hand these pages back to the
+# kernel, and faulting them in again adds 2% to a photo.
+_last_read: list[bytes] = []
 
 # What Pillow's plugins raise for bad data. RuntimeError is the AVIF decoder's.
 _DECODE_ERRORS = (
@@ -42,7 +46,7 @@ def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None
         raise ValueError(f"bad mode {mode!r}")
     if formats is not None and not isinstance(formats, list | tuple):
         raise TypeError("formats must be a list or tuple")
-    if not isinstance(fp, str | bytes | os.PathLike):
+    if not isinstance(fp, _PATHS):
         raw = getattr(fp, "raw", fp)
         if not isinstance(raw, stream.Stream):
             return _open_file_object(fp, formats, None)
@@ -96,10 +100,9 @@ def _may_hide_zeros(content: object) -> bool:
 
 def _open(origin: _Origin) -> ImageFile.ImageFile:
     assert origin.target is not None
-    owner = process.current()
-    target = owner.router.relocate(origin.target) if origin.last_chance else origin.target
+    target = process.current().router.relocate(origin.target) if origin.last_chance else origin.target
     content = stream.fetch(target, again=origin.last_chance)
-    if origin.can_read_again() and _may_hide_zeros(content):
+    if _may_hide_zeros(content) and origin.can_read_again():
         return _open(origin._replace(last_chance=True))
     file = _as_file(target, content)
     try:
@@ -108,6 +111,9 @@ def _open(origin: _Origin) -> ImageFile.ImageFile:
         file.close()
         return _after_failed_open(error, origin)
     image._exclusive_fp = True
+    if image.format == "JPEG" and isinstance(file, io.BytesIO):
+        # Asked for all of it, BytesIO hands its bytes over uncopied. Each copy would cost fresh pages of memory.
+        image.decodermaxblock = len(file.getvalue())
     return _guard(image, origin)
 
 
@@ -137,10 +143,13 @@ def _as_file(target: Target, content: bytes | Blocks | io.FileIO) -> IO[bytes]:
         return io.BytesIO(content)
     if isinstance(content, Blocks):
         return io.BufferedReader(_Undescribed(target, content))
-    if os.fstat(content.fileno()).st_size > WHOLE_LIMIT:
+    size = os.fstat(content.fileno()).st_size
+    if size > WHOLE_LIMIT:
         return io.BufferedReader(content)
     with content:
-        return io.BytesIO(content.readall())
+        _last_read.clear()
+        _last_read.append(data := content.read(size + 1))  # one system call, where readall makes four
+        return io.BytesIO(data if len(data) == size else data + content.readall())
 
 
 class _Undescribed(stream.Stream):
