@@ -316,3 +316,14 @@ def test_a_full_cache_disk_does_not_fail_a_download_that_must_be_spooled(server,
     steadyfs.configure()
     server.put("spooled", bytes(40 * MB), OLD)
     assert steadyfs.read_bytes(server.url("bare/spooled")) == bytes(40 * MB)
+
+
+@only("http")
+@pytest.mark.parametrize("max_open", [8, 128])
+def test_fetches_and_checks_from_a_distant_server_overlap_up_to_max_open(server, max_open):
+    files = put(server, f"distant-{max_open}", 6 * max_open, 100)
+    steadyfs.configure(max_open=max_open)
+    server.proxy.set(latency_us=100_000)
+    for _ in ("fetched", "checked"):
+        assert steadyfs.filesystem().cat(list(files)) == files
+    assert max_open * 0.8 < server.proxy.counters()["connections"] <= max_open + 2  # and probes

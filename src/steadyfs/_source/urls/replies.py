@@ -11,7 +11,8 @@ from .body import UNKNOWN, Body
 
 
 class ReplyingStore(generic.AnyStore):
-    width = 32
+    width = 128
+    check_opens = True  # it takes a connection, and a server has only so many
 
     def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
         super().__init__(url, options, clock, spool)

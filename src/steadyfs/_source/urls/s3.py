@@ -14,8 +14,8 @@ from . import generic, replies
 from .body import Body
 from .generic import CHUNK, absent_beside, wait_for
 
-# Retries and deadlines are ours.
-_CLIENT = {"retries": {"total_max_attempts": 1}, "read_timeout": 86400, "max_pool_connections": 128}
+# Retries, deadlines and the limit on connections are ours.
+_CLIENT = {"retries": {"total_max_attempts": 1}, "read_timeout": 86400, "max_pool_connections": 1024}
 
 
 class S3Store(replies.ReplyingStore):

@@ -20,6 +20,9 @@ _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 
 
 class WebStore(replies.ReplyingStore):
+    def connect(self, call: Call[Any], **options: Any) -> Any:
+        return super().connect(call, get_client=_session)
+
     def check(self, call: Call[Any]) -> int:
         return wait_for(self._peek(self.client(call), call.path), call)[0].token
 
@@ -63,6 +66,12 @@ class WebStore(replies.ReplyingStore):
                     if not body.add(chunk) and reply.status != 206:
                         break
         return body.finish()
+
+
+async def _session(**options: Any) -> aiohttp.ClientSession:
+    """With no limit on connections: a wait in aiohttp's own queue would look like a silent server."""
+    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(connector=connector, **options)
 
 
 @contextlib.asynccontextmanager
