@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,13 +15,6 @@ from ..test_freshness import replace, rewrite_keeping_size_and_mtime
 
 KINDS = ["v3-hard", "v3-soft", "v4.2-hard", "v4.2-soft"]
 each_mount = pytest.mark.parametrize("kind", KINDS)
-
-
-@pytest.fixture
-def export():
-    """A new folder on the server."""
-    yield Path(tempfile.mkdtemp(dir=os.environ["NFS_EXPORT"]))
-    subprocess.run(["nfs-outage", "off"], capture_output=True)
 
 
 def seen_through(kind, export):

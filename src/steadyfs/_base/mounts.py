@@ -109,7 +109,9 @@ class MountTable:
         if not mount.remote or mount.point.startswith("\\\\"):
             return False
         there = self.current().get(os.path.normcase(mount.point))
-        return there is None or not there.remote
+        if there and there.kind == "autofs":  # all that is left if the automounter cannot mount
+            return "indirect" not in there.options.split(",")
+        return mount.kind != "autofs" and (there is None or not there.remote)
 
     def resolve(self, path: str) -> Resolved:
         """Follow an absolute path's symlinks as long as they are on local disks."""
@@ -142,12 +144,12 @@ class MountTable:
 
     def _at(self, path: str, mounts: dict[str, Mount]) -> Mount | None:
         point = os.path.normcase(path)
-        if point in mounts or point not in self.used:
+        if point not in self.used:
             return mounts.get(point)
-        # An automount comes back when it is touched, and a folder with files in it has a new use.
+        if point in mounts:  # an automount that has expired comes back when it is touched
+            return self.used[point] if mounts[point].kind == "autofs" else mounts[point]
+        # A local folder with files in it has a new use.
         parent = self.resolve(os.path.dirname(path)).mount if os.path.dirname(path) != path else None
-        if parent and parent.kind == "autofs":
-            return None
         with contextlib.suppress(OSError):
             if parent and not parent.remote:
                 with scandir(path) as entries:

@@ -232,7 +232,7 @@ class Router:
         return Route(base, source, policy, cached, prefix, mount, links, apart, layout.expires)
 
     def _source_of(self, mount: Mount) -> Source:
-        if mount.remote:
+        if mount.remote and mount.kind != "autofs":
             self._table.used[os.path.normcase(mount.point)] = mount
         # An export mounted twice is one server. FUSE daemons give themselves any name.
         identity = f"{mount.kind} {mount.source} {mount.point if mount.fuse else ''}"

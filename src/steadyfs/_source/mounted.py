@@ -89,13 +89,15 @@ class Mounted(Backend):
 
     def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
         self._unstick(call)
-        found = stat(call.path) if follow else lstat(call.path)
+        is_root = call.path == self._mount.point
+        # Only with a final slash does stat make an automount appear.
+        found = stat(os.path.join(call.path, "")) if is_root else stat(call.path) if follow else lstat(call.path)
         if self._mount.fuse and self._ask and _may_be_clipped(attributes.of(found)):
             size = attributes.from_server(call.path).size
             found = stat(call.path)
             if found.st_size != size:
                 raise faults.failure(errno.EAGAIN, "The file's size is changing")
-        if call.path == self._mount.point:
+        if is_root:
             self._require_mount()
         return describe(found)
 
@@ -111,7 +113,8 @@ class Mounted(Backend):
         lstat(os.path.join(root, f".steadyfs-probe-{os.urandom(6).hex()}"))
 
     def translate(self, error: Exception, call: Call[Any]) -> Exception:
-        if isinstance(error, FileNotFoundError) and self._table.has_dropped(self._mount):
+        # When it cannot mount, automount says ENOENT and systemd ENODEV.
+        if getattr(error, "errno", 0) in (errno.ENOENT, errno.ENODEV) and self._table.has_dropped(self._mount):
             return _dropped()
         return error
 
