@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ProcessPoolExecutor
 from os import walk as walk_imported_early
 from pathlib import Path
 
@@ -197,8 +198,8 @@ def test_roots_come_from_the_config_and_having_none_is_an_error(cached):
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_it_reaches_workers(cached, method):
     steadyfs.install(cached)
-    with multiprocessing.get_context(method).Pool(1) as pool:
-        assert pool.apply(Path.read_bytes, [write(cached / "a", b"data")]) == b"data"
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        assert pool.submit(Path.read_bytes, write(cached / "a", b"data")).result() == b"data"
     assert steadyfs.stats()["misses"] == 1
 
 

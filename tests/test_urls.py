@@ -1,20 +1,27 @@
 """S3, HTTP and SFTP on real servers, behind a proxy that cuts, stalls and refuses."""
 
+import contextlib
 import errno
+import gzip
 import json
 import logging
 import multiprocessing
 import random
+import socket
+import ssl
+import subprocess
+import threading
 import time
 import traceback
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import fsspec
 import pytest
 
 import steadyfs
 
+from .rigs.proxy import FaultyProxy
 from .rigs.servers import HttpServer, S3Server, SftpServer
 from .support import KB, MB, assert_nothing_left, command, encoded, files_in, picture, until
 
@@ -158,8 +165,8 @@ def test_an_outage_serves_the_cache_and_other_reads_wait(server, outage):
 def test_forked_workers_after_the_parent_has_read(server):
     files = put(server, "forked", 6, KB)
     assert steadyfs.read_bytes(next(iter(files)))
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        assert pool.map(steadyfs.read_bytes, files) == list(files.values())
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        assert list(pool.map(steadyfs.read_bytes, files)) == list(files.values())
     assert read_all(files) == files
     assert steadyfs.stats()["retries"] == 0
 
@@ -327,3 +334,148 @@ def test_fetches_and_checks_from_a_distant_server_overlap_up_to_max_open(server,
     for _ in ("fetched", "checked"):
         assert steadyfs.filesystem().cat(list(files)) == files
     assert max_open * 0.8 < server.proxy.counters()["connections"] <= max_open + 2  # and probes
+
+
+def test_an_empty_file(server):
+    server.put("empty", b"", OLD)
+    assert [steadyfs.read_bytes(server.url("empty")) for _ in range(2)] == [b"", b""]
+    assert steadyfs.filesystem().size(server.url("empty")) == 0
+    assert steadyfs.stats()["hits"] == 1
+
+
+@only("http")
+@pytest.mark.parametrize("view", ["chunked", "packed"])
+@pytest.mark.parametrize("size", [300 * KB, 40 * MB])
+def test_a_reply_that_does_not_say_how_long_the_file_is(server, view, size):
+    url = server.url(f"{view}/unsized")
+    for seed in range(2):
+        data = random.Random(seed).randbytes(size // 2).hex().encode()
+        server.put("unsized", data, OLD - seed)
+        server.put("unsized.gz", gzip.compress(data, 1), OLD - seed)
+        server.proxy.set(cut_next=1)
+        assert [steadyfs.read_bytes(url) == data for _ in range(2)] == [True, True]
+    assert steadyfs.filesystem().info(url)["size"] is None
+
+
+@only("s3", "http")
+@pytest.mark.parametrize("new_size", [10, 3 * MB])
+def test_a_download_starts_over_if_the_file_is_replaced_while_it_is_cut(server, new_size):
+    ((url, _),) = put(server, "replaced", 1, 2 * MB).items()
+    new = random.Random(1).randbytes(new_size)
+    steadyfs.configure(timeout=2)
+    server.proxy.set(stall_next=1)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(steadyfs.read_bytes, url)
+        until(lambda: server.proxy.counters()["faults"])
+        server.put("replaced/0.bin", new, OLD - 10)
+        assert read.result() == new
+
+
+@only("s3")
+def test_a_bucket_and_a_marker_for_a_folder_are_folders(server):
+    for name in ("marked/", "marked/a", "hollow/"):
+        server.put(name, b"")
+    fs = steadyfs.filesystem()
+    assert (fs.ls(server.url("marked")), fs.ls(server.url("hollow"))) == ([server.url("marked/a")], [])
+    with pytest.raises(IsADirectoryError):
+        steadyfs.read_bytes(server.url())
+
+
+@only("s3")
+def test_a_listing_goes_on_from_the_page_that_failed(server):
+    names = [f"paged/{number}" for number in range(1001)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda name: server.put(name, b""), names))
+    server.proxy.set(latency_us=300_000)
+    with ThreadPoolExecutor(1) as pool:
+        listed = pool.submit(steadyfs.filesystem().ls, server.url("paged"))
+        until(lambda: server.proxy.counters()["requests"] == 2, 30)
+        first_page = server.proxy.counters()["bytes_down"]
+        server.proxy.set(refuse=1)
+        server.proxy.heal()
+        assert listed.result() == sorted(map(server.url, names))
+    assert steadyfs.stats()["retries"] and server.proxy.counters()["bytes_down"] < 1.5 * first_page
+
+
+@only("sftp")
+def test_links_are_followed_without_looping(server):
+    server.put("linked/real/a", b"data", OLD)
+    (server.root / "linked/real/up").symlink_to("..")
+    top = server.url("linked")
+    assert steadyfs.filesystem().find(top) == [f"{top}/real/a", f"{top}/real/up/real/a"]
+
+
+@only("http")
+def test_https_to_a_plain_port_fails_within_the_timeout(server):
+    steadyfs.configure(timeout=1)
+    with pytest.raises(steadyfs.SourceUnavailableError, match="check the address"):
+        steadyfs.read_bytes(server.url("a").replace("http", "https"))
+
+
+@only("http")
+def test_a_certificate_that_nobody_vouches_for_fails_at_once(server, tmp_path):
+    pem, context = tmp_path / "own.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    making = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=a", "-keyout", pem, "-out", pem]
+    subprocess.run(making, check=True, capture_output=True)
+    context.load_cert_chain(pem)
+
+    def shake_hands():
+        with contextlib.suppress(OSError):
+            listener.accept()
+
+    with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as listener:
+        threading.Thread(target=shake_hands, daemon=True).start()
+        with pytest.raises(PermissionError, match="certificate"):
+            steadyfs.read_bytes(f"https://127.0.0.1:{listener.getsockname()[1]}/a")
+    assert not steadyfs.stats()["retries"]
+
+
+@only("http")
+def test_a_host_that_does_not_resolve_fails_within_the_timeout(server, monkeypatch):
+    def unknown(*args, **options):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    steadyfs.configure(timeout=1)
+    with pytest.raises(steadyfs.SourceUnavailableError, match="not known.*check the address"):
+        steadyfs.read_bytes("http://host.invalid/a")
+
+
+@only("http")
+def test_a_job_that_reads_from_many_hosts_keeps_few_shared_pages(server, tmp_path):
+    server.put("everywhere", b"data", OLD)
+    with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(FaultyProxy(server.port)).port for _ in range(3)]
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr("steadyfs._base.job._MOST_MOUNTS", 2)
+        assert [steadyfs.read_bytes(f"http://127.0.0.1:{port}/everywhere") for port in ports] == [b"data"] * 3
+    assert steadyfs.stats()["misses"] == 3 and len(list(tmp_path.glob("run/*/slots.*"))) == 2
+
+
+@only("http")
+def test_prewarm_of_a_large_file_that_cannot_be_read_by_range(server):
+    server.put("whole", bytes(40 * MB), OLD)
+    assert steadyfs.prewarm(files=[server.url("bare/whole")]).did_not_fit == 1
+    assert_nothing_left()
+
+
+def test_any_other_protocol_reads_large_files_by_range_and_one_version_of_each(monkeypatch):
+    memory, data = fsspec.filesystem("memory"), random.Random(0).randbytes(40 * MB)
+    describe, read, edits = type(memory).info, type(memory).cat_file, [b"new"]
+
+    def with_a_mark(self, path, **options):
+        return {**describe(self, path), "ETag": hash(read(self, path)[:100]) | 1}
+
+    def read_and_replace(self, path):
+        old = read(self, path)
+        if edits:
+            self.pipe(path, edits.pop())
+        return old
+
+    monkeypatch.setattr(type(memory), "info", with_a_mark)
+    monkeypatch.setattr(type(memory), "cat_file", read_and_replace)
+    memory.pipe({"/ranged/large": data, "/ranged/small": b"old"})
+    assert steadyfs.filesystem().cat_file("memory://ranged/large", 30 * MB, 30 * MB + 9) == data[30 * MB :][:9]
+    assert steadyfs.stats()["bytes_from_source"] < 5 * MB
+    assert steadyfs.read_bytes("memory://ranged/small") == b"new"
+    monkeypatch.undo()
+    memory.rm("/ranged", recursive=True)

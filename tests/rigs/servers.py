@@ -140,11 +140,13 @@ class _FileServer(_Server):
 
 
 class HttpServer(_FileServer):
-    """nginx with directory listings and ranges, and three more views of the same files.
+    """nginx with directory listings and ranges, and five more views of the same files.
 
     private/    needs basic auth with `user` and `password`
     forbidden/  always answers 403
     bare/       sends neither ETag nor Last-Modified, and ignores Range
+    chunked/    sends no length either
+    packed/     sends NAME.gz for NAME, as Content-Encoding, whatever the client accepts
     """
 
     user = "reader"
@@ -190,6 +192,8 @@ class HttpServer(_FileServer):
                         auth_basic_user_file htpasswd;
                     }}
                     location /forbidden/ {{ return 403; }}
+                    location /chunked/ {{ alias files/; ssi on; ssi_types *; }}
+                    location /packed/ {{ alias files/; gzip_static always; }}
                     location /bare/ {{
                         alias files/;
                         etag off;
