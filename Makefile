@@ -32,11 +32,16 @@ test-newest:
 	$(call environment,.venv-newest,$(NEWEST),--group test --group servers '.[s3$(,)http$(,)sftp]')
 	.venv-newest/bin/python $(PYTEST) -n 3
 
+# By its full path, or workers would leave their data in each test's own folder.
+coverage: export COVERAGE_FILE := $(CURDIR)/.coverage
 coverage: .venv/dev
 	$(BIN)/coverage erase
 	$(BIN)/coverage run $(PYTEST) -n 3
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report
+	$(BIN)/coverage json -q -o - | $(BIN)/python -c "import json, sys; \
+	share = json.load(sys.stdin)['totals']['percent_branches_covered']; print(f'Branches alone: {share:.1f}%'); \
+	sys.exit(share < 95)"
 
 soak: .venv/dev
 	$(BIN)/python -m tests.soak

@@ -1,5 +1,6 @@
 """Passing faults are invisible, and lasting errors come at once."""
 
+import contextlib
 import errno
 import os
 import pickle
@@ -142,6 +143,26 @@ def test_running_out_of_descriptors_is_waited_out(mount, source):
         print(data, steadyfs.stats()["retries"] > 0)
     """
     assert python(script, mount.path / "a").strip() == "b'data' True"
+
+
+def test_a_lasting_lack_of_descriptors_comes_with_advice(mount, source, monkeypatch):
+    monkeypatch.setattr(source_module, "FILE_PATIENCE", 0.2)
+    steadyfs.configure(timeout=0.3, give_up_after=0.5)
+    mount.set(error_ppm=1_000_000, error_errno=errno.EMFILE)
+    with pytest.raises(steadyfs.SourceUnavailableError, match="ulimit -n"):
+        steadyfs.read_bytes(mount.path / "a")
+
+
+@pytest.mark.parametrize(("kind", "found"), [("s3fs", True), ("faulty", False)])
+def test_not_found_gets_a_second_look_on_mounts_that_lose_files(make_mount, source, kind, found):
+    mount = make_mount(source, kind=kind)
+    path = mount.path / write(source / "a", b"data").name
+    mount.set(fail_from=1, fail_count=2, error_errno=errno.ENOENT)
+    mount.reset_counters()
+    with contextlib.nullcontext() if found else pytest.raises(FileNotFoundError):
+        assert steadyfs.read_bytes(path) == b"data"
+    with pytest.raises(FileNotFoundError):
+        steadyfs.read_bytes(mount.path / "missing")
 
 
 @pytest.mark.parametrize("name", ["x[1].jpg", "a::b.jpg", "two words", "line\nbreak", "é", "\udcff\udcfe", "*"])

@@ -15,8 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.tests import abstract
 
 import steadyfs
+from steadyfs._source.folders import listing
 
-from .support import KB, assert_nothing_left, make_files, python, report, until, write
+from .support import KB, assert_nothing_left, make_files, posix_only, python, report, until, write
 
 TREE = {"a.txt": b"A", "x[1].jpg": b"bracket", "x1.jpg": b"one", "sub/b.txt": b"BB", "sub/deep/c.jpg": b"CCC"}
 
@@ -305,3 +306,44 @@ def test_an_error_of_the_source_is_not_blamed_on_the_disk_for_copies(mount, sour
         with pytest.raises(FileNotFoundError):
             file.fileno()
     assert warned() == []
+
+
+def test_misuse_of_a_file_fails_as_the_built_in_does(cached):
+    path = write(cached / "a", b"data")
+    steadyfs.install(cached)
+    with pytest.raises(ValueError, match="unbuffered text"):
+        open(path, buffering=0)  # noqa: SIM115
+    with open(path, "rb", buffering=0) as file, pytest.raises(OSError, match="Invalid argument"):
+        file.seek(-5, os.SEEK_END)
+
+
+def test_a_long_listing_with_sizes_leaves_out_what_is_deleted_meanwhile(cached, monkeypatch):
+    def list_and_delete(call):
+        items = listing(call)
+        (cached / "0007.bin").unlink()
+        return items
+
+    files = make_files(cached, 200, 3)
+    monkeypatch.setattr("steadyfs._source.folders.listing", list_and_delete)
+    found = {Path(info["name"]).name: info["size"] for info in steadyfs.filesystem().ls(cached, detail=True)}
+    assert found == dict.fromkeys(files.keys() - {"0007.bin"}, 3)
+
+
+@pytest.mark.parametrize("where", ["local", "memory"])
+def test_listing_a_file_gives_the_file(tmp_path, where):
+    url = f"memory://{tmp_path.name}/a" if where == "memory" else (tmp_path / "a").as_posix()
+    with fsspec.open(url, "wb") as file:
+        file.write(b"data")
+    assert steadyfs.filesystem().ls(url) == [url]
+
+
+@posix_only
+def test_a_forked_child_that_leaves_local_path_does_not_take_the_copy(cached):
+    script = """
+        with steadyfs.local_path(sys.argv[1]) as copy:
+            if child := os.fork():
+                os.waitpid(child, 0)
+                assert os.path.exists(copy)
+        assert not child or not os.path.exists(copy)
+    """
+    python(script, write(cached / "a", b"data"))

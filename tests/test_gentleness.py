@@ -1,6 +1,7 @@
 """Gentle on the server, across processes."""
 
 import hashlib
+import os
 import random
 import signal
 import threading
@@ -10,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadyfs
+from steadyfs._base import pages
 from steadyfs._read import process
 from steadyfs._source import load
 
-from .support import KB, encoded, finish, make_files, picture, python, start, until, write
+from .support import KB, encoded, finish, make_files, picture, posix_only, python, start, until, write
 
 READ_ALL = """
     import hashlib
@@ -196,6 +198,14 @@ def test_without_shared_memory_it_reads_on_its_own(cached, tmp_path, monkeypatch
     for _ in range(2):
         assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
     assert steadyfs.stats()["hits"] == 5
+
+
+@posix_only
+def test_jobs_meet_in_one_private_folder_whatever_their_temporary_folders_are(tmp_path, monkeypatch):
+    monkeypatch.delenv("STEADYFS_RUNTIME_DIR")
+    folder = pages.shared_folder()
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert pages.shared_folder() == folder and os.stat(folder).st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("spare", [0, 3])

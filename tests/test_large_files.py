@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import multiprocessing
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 import steadyfs
+from steadyfs._read import stream
 
 from .support import MB, assert_nothing_left, disk_use, picture, python, until, write
 
@@ -129,6 +131,38 @@ def test_a_file_opened_before_a_fork_reads_on_in_both(path, data):
         assert file.read() == data[9 * MB :]
         child.join()
     assert child.exitcode == 0
+
+
+def test_an_open_file_reads_on_after_configure(path, data):
+    with steadyfs.open(path) as file, steadyfs.open(path) as idle:
+        assert file.read(9 * MB) == idle.read(9 * MB)
+        steadyfs.configure(timeout=5)
+        assert file.read() == data[9 * MB :]
+    assert_nothing_left()
+
+
+def test_a_block_that_failed_to_be_read_ahead_is_asked_for_again(mount, path, data):
+    with steadyfs.open(path) as file:
+        file.read(MB)
+        steadyfs.filesystem().cat_file(path, 4 << 20, 8 << 20)
+        mount.set(error_ppm=1_000_000, error_errno=errno.EACCES)
+        assert file.read(4 * MB) == data[MB : 5 * MB]
+        assert_nothing_left()
+        assert mount.counters()["faults"]
+        mount.set(error_ppm=0)
+        assert file.read() == data[5 * MB :]
+
+
+def test_read_bytes_gives_up_on_a_file_that_never_stops_changing(source, path, monkeypatch):
+    def change_and_read(*args):
+        os.utime(source / path.name)
+        return read_range(*args)
+
+    read_range = stream.read_range
+    monkeypatch.setattr(stream, "read_range", change_and_read)
+    with pytest.raises(OSError, match="changed while"):
+        steadyfs.read_bytes(path)
+    assert_nothing_left()
 
 
 def test_one_page_of_a_large_image(mount, source):

@@ -119,6 +119,46 @@ def test_an_outage_that_ended_unwatched_does_not_fail_the_next_read(mount, sourc
     assert finish(child) == "b'data'\n"
 
 
+def test_read_ahead_that_is_caught_by_an_outage_is_served_from_the_cache(mount, source):
+    steadyfs.configure(timeout=0.5)
+    files = {mount.path / name: data for name, data in make_files(source, 5).items()}
+    assert {path: steadyfs.read_bytes(path) for path in files} == files
+    mount.set(hang=1)
+    steadyfs.prefetch(files)
+    assert {path: steadyfs.read_bytes(path) for path in files} == files
+    assert steadyfs.stats()["outage_hits"] == 5 and steadyfs.stats()["timeouts"] == 1
+
+
+def test_a_read_that_stalls_while_its_mount_answers_is_given_up(mount, source):
+    steadyfs.configure(timeout=5, give_up_after=2.5)
+    path = mount.path / write(source / "a", b"data").name
+    mount.reset_counters()
+    mount.set(stall_trip=2, stall_ms=4000)
+    with pytest.raises(steadyfs.SourceUnavailableError, match=r"got nowhere .* although the mount answers"):
+        steadyfs.read_bytes(path)
+    assert_nothing_left()
+
+
+def test_a_wait_that_has_no_end_is_announced_as_such(mount, source, warned):
+    steadyfs.configure(timeout=0.3, give_up_after="never")
+    mount.set(hang=1)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(steadyfs.read_bytes, mount.path / write(source / "a", b"data").name)
+        until(warned)
+        mount.set(hang=0)
+    assert read.result() == b"data" and "give_up_after = never" in warned()[0]
+
+
+def test_stuck_threads_are_bounded(mount, source):
+    steadyfs.configure(timeout=0.3, give_up_after=0.5)
+    before, fs = threading.active_count(), steadyfs.filesystem()
+    mount.set(hang=1)
+    for turn in range(6):
+        with pytest.raises(steadyfs.SourceUnavailableError):
+            fs.sizes([mount.path / f"{turn}-{number}" for number in range(100)])
+    assert threading.active_count() - before < 140
+
+
 def test_one_mount_does_not_hold_up_another(make_mount, source, warned):
     files = make_files(source, 80)
     steadyfs.configure(timeout=0.3)

@@ -5,13 +5,16 @@ import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import steadyfs
 from steadyfs._base import mounts
 from steadyfs._base.options import CacheSettings
 from steadyfs._cache import place
+from steadyfs._cli.doctor import doctor
 from steadyfs._read import process
 
 from .support import files_in, until, write
@@ -147,6 +150,8 @@ def test_the_default_cache_folder_is_on_a_local_disk(mount, tmp_path, monkeypatc
     monkeypatch.setenv("TMPDIR", "/dev/shm")
     mount.set(hang=1)
     assert chosen() == "/var/tmp"
+    monkeypatch.setenv("XDG_CACHE_HOME", "/var/tmp/not-made-yet")
+    assert chosen() == "/var/tmp/not-made-yet"
     monkeypatch.setenv("SLURM_TMPDIR", "/var/tmp/.")
     assert chosen() == "/var/tmp/."
 
@@ -157,6 +162,9 @@ def test_without_a_local_disk_it_runs_uncached_and_warns(mount, source, monkeypa
     write(source / "a", b"data")
     assert [steadyfs.read_bytes(mount.path / "a") for _ in range(2)] == [b"data"] * 2
     assert len(warned()) == 1 and "no local disk" in warned()[0]
+    with steadyfs.local_path(mount.path / "a") as copy:
+        assert Path(copy).read_bytes() == b"data"
+    assert "NOT SUITABLE: no local disk" in CliRunner().invoke(doctor, [str(mount.path)]).output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -100,6 +100,8 @@ def test_a_file_as_people_save_it(text, tmp_path):
         ("[defaults]\nmax_open = 0", "from 1 to 4096"),
         ("[defaults]\nmax_open = true", "whole number"),
         ('[defaults]\nuse_cache = "maybe"', "true or false"),
+        ('[defaults]\nuse_cache = ""', "true or false"),
+        pytest.param('[cache]\ndir = "~nobody-of-that-name/cache"', "no such home folder", marks=posix_only),
         ('[defaults]\nretry_also = ["EACCESS"]', 'did you mean "EACCES"'),
         ('[defaults]\nstorage_options = "hunter22"', "storage_options: expected a table"),
         ('[cache]\nmax_size = "1,5GB"', "expected a size"),

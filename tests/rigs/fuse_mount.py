@@ -63,11 +63,14 @@ def unavailable() -> str | None:
 
 
 class FaultyMount:
-    """Shows `source` at `path` from construction until `close`. Write to `source` to change a file on the server."""
+    """Shows `source` at `path` from construction until `close`. Write to `source` to change a file on the server.
 
-    def __init__(self, source: str | os.PathLike[str], *, seed: int = 0, **knobs: int) -> None:
+    Its type in the mount table is "fuse." and `kind`.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], *, seed: int = 0, kind: str = "faulty", **knobs: int) -> None:
         self.source = Path(source).resolve(strict=True)
-        self._seed = seed
+        self._seed, self._kind = seed, kind
         self._server: subprocess.Popen[str] | None = None
         self._mounted = False
         home = Path(tempfile.mkdtemp(prefix="faulty-")).resolve()
@@ -116,7 +119,7 @@ class FaultyMount:
     def remount(self) -> None:
         """Start a new server at the same path, whatever the state of the old one. Knobs and totals carry over."""
         self.unmount()
-        arguments = [self.source, self.path, self._control, str(self._seed), str(os.getpid())]
+        arguments = [self.source, self.path, self._control, str(self._seed), str(os.getpid()), self._kind]
         # In a session of its own, so that a signal to the test's process group does not leave a dead mount.
         self._server = subprocess.Popen(
             [sys.executable, "-I", "-S", fuse_server.__file__, *arguments],

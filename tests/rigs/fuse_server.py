@@ -69,12 +69,12 @@ def map_slots(path: str | os.PathLike[str]) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
 
-def mount(path: str) -> int:
+def mount(path: str, kind: str) -> int:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             subprocess.run(
-                ["fusermount3", "-o", "ro,fsname=faulty:/export,subtype=faulty", "--", path],
+                ["fusermount3", "-o", f"ro,fsname=faulty:/export,subtype={kind}", "--", path],
                 env={**os.environ, "_FUSE_COMMFD": str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 capture_output=True,
@@ -386,7 +386,7 @@ class Server:
         return entries
 
 
-def main(source: str, mountpoint: str, control: str, seed: str, parent: str) -> None:
+def main(source: str, mountpoint: str, control: str, seed: str, parent: str, kind: str) -> None:
     import resource  # not at the top: Windows imports this module too, for its constants
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -396,7 +396,7 @@ def main(source: str, mountpoint: str, control: str, seed: str, parent: str) -> 
         slack.write("1000")
     slots = map_slots(control)
     try:
-        device = mount(mountpoint)
+        device = mount(mountpoint, kind)
     except subprocess.CalledProcessError as error:
         print(" ".join(error.stderr.split()))
         return
