@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -124,6 +125,27 @@ def test_doctor_advises_on_a_cache_that_ends_with_the_job_and_on_few_descriptors
     assert "each job starts cold" in text and "Only 256 descriptors" in text
 
 
+def test_a_temporary_folder_ends_with_the_job_only_under_a_scheduler(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert not report("doctor", source)["cache"]["ends_with_job"]
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert report("doctor", source)["cache"]["ends_with_job"]
+
+
+def test_doctor_measures_a_slow_mount_on_a_sample(mount, source):
+    make_files(source, 100)
+    mount.set(latency_us=40_000)
+    assert 0 < report("doctor", mount.path)["source"]["files_read"] < 20
+
+
+@posix_only
+def test_watch_as_text_in_a_log():
+    with subprocess.Popen([sys.executable, "-m", "steadyfs", "status", "--watch"], stdout=-1, text=True) as watching:
+        lines = [watching.stdout.readline() for _ in range(8)]
+        watching.send_signal(signal.SIGINT)
+    assert [line[:4] for line in lines[::4]] == ["--- "] * 2 and watching.returncode == 130
+
+
 def test_verify_drops_damage_and_leftovers(cached, cache):
     files = make_files(cached, 20)
     steadyfs.prewarm(cached)
@@ -158,6 +180,23 @@ def test_clear_part_and_all(cached, cache, monkeypatch):
     assert report("clear")["entries"] == 40
     assert disk_use(cache) < MB
     assert steadyfs.prewarm(cached / "set2").fetched == 50
+
+
+def test_clear_takes_globs_as_prewarm_does(cached):
+    for name in ("a.jpg", "sub/b.jpg", "sub/deep/c.jpg"):
+        write(cached / name, b"data")
+    steadyfs.prewarm(cached)
+    assert [report("clear", cached / pattern)["entries"] for pattern in ("*.jpg", "**/*.jpg")] == [1, 2]
+
+
+@pytest.mark.parametrize("cleared", ["data", "code/../data", "d*"])
+def test_clear_finds_files_however_they_were_spelled(mount, source, cleared):
+    steadyfs.configure(revalidate="never")
+    (source / "code").mkdir()
+    for data in (b"old", b"new"):
+        write(source / "data/a", data)
+        assert [steadyfs.read_bytes(mount.path / name) for name in ("data/a", "code/../data/a")] == [data] * 2
+        command("clear", mount.path / cleared)
 
 
 def test_clear_and_verify_beside_a_running_job(cached, warned):

@@ -8,11 +8,11 @@ import pickle
 import weakref
 
 import pytest
-from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, ImageSequence, PngImagePlugin, UnidentifiedImageError
 
 import steadyfs
 
-from .support import encoded, picture, write
+from .support import encoded, picture, posix_only, write
 
 Image.init()
 pytestmark = pytest.mark.filterwarnings("ignore:.*format is deprecated")
@@ -229,6 +229,40 @@ def test_zeroed_bytes_are_read_again_although_truncated_images_are_allowed(mount
     write(source / "a.png", encoded(picture()))
     mount.set(zero_opens=1)
     assert [steadyfs.load_image(mount.path / "a.png").tobytes() for _ in range(2)] == [picture().tobytes()] * 2
+
+
+def test_so_are_those_of_a_file_from_steadyfs_open(mount, source, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    write(source / "a.png", encoded(picture()))
+    mount.set(zero_opens=1)
+    with steadyfs.open(mount.path / "a.png") as file:
+        assert steadyfs.load_image(file).tobytes() == picture().tobytes()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("cut", [0, 70_000])
+def test_a_jpeg_of_several_buffers_whole_and_truncated(source, monkeypatch, progressive, cut):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = encoded(picture(size=(640, 480)), "JPEG", progressive=progressive)
+    path = write(source / "a.jpg", data[: len(data) - cut])
+    assert len(data) - cut > ImageFile.MAXBLOCK
+    assert facts(steadyfs.open_image(path)) == facts(Image.open(path))
+
+
+@posix_only
+def test_an_image_from_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        os.write(writing, encoded(picture()))
+        os.close(writing)
+        assert steadyfs.load_image(f"/dev/fd/{reading}").tobytes() == picture().tobytes()
+
+
+def test_a_png_with_more_text_than_pillow_allows_is_not_said_to_need_replacing(source):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("note", "x" * 2 * PngImagePlugin.MAX_TEXT_CHUNK, zip=True)
+    with pytest.raises(steadyfs.CorruptImageError, match="may be sound"):
+        steadyfs.open_image(write(source / "a.png", encoded(picture(), pnginfo=text)))
 
 
 def test_a_files_name_does_not_decide_what_its_error_is(source):

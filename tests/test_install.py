@@ -1,6 +1,7 @@
 """install() and `steadyfs run`: code that cannot be edited."""
 
 import builtins
+import bz2
 import glob
 import io
 import json
@@ -11,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from os import walk as walk_imported_early
@@ -20,8 +22,9 @@ import pytest
 from PIL import Image
 
 import steadyfs
+from steadyfs._read.stream import Stream
 
-from .support import command, encoded, free_port, picture, posix_only, write
+from .support import MB, command, encoded, free_port, picture, posix_only, python, until, write
 
 
 @pytest.fixture
@@ -98,6 +101,64 @@ def test_numpy_gets_a_real_descriptor(root, mount, source):
         assert file.read(8) == array[20].tobytes()
 
 
+def test_modules_that_took_open_for_themselves_beforehand(source, mount):
+    numpy, root = pytest.importorskip("numpy"), mount.path
+    write(source / "a.bz2", bz2.compress(b"1 2"))
+    with tarfile.open(source / "a.tar", "w") as archive:
+        archive.add(write(source / "numbers", b"1 2"), "numbers")
+    steadyfs.install(root)
+    mount.set(error_ppm=300_000)
+    for _ in range(15):
+        with tarfile.open(root / "a.tar") as archive, bz2.open(root / "a.bz2") as file:
+            assert archive.extractfile("numbers").read() == file.read() == b"1 2"
+        assert numpy.loadtxt(root / "numbers").tolist() == numpy.genfromtxt(root / "numbers").tolist() == [1, 2]
+    steadyfs.uninstall()
+    assert tarfile.bltn_open is open and walk_imported_early is os.walk
+
+
+def test_a_second_install_reaches_what_was_imported_after_the_first(cached, tmp_path):
+    script = """
+        steadyfs.install(sys.argv[1])
+        from os.path import isfile
+        from builtins import open as opener
+        steadyfs.install(sys.argv[2])
+        opener(os.path.join(sys.argv[2], "a")).close()
+        assert steadyfs.stats()["misses"] == 1 and isfile is os.path.isfile
+    """
+    python(script, tmp_path / "other", write(cached / "a", b"data").parent)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_new_memmap_for_each_batch_does_not_copy_the_file_each_time(root, source, monkeypatch):
+    def batch(at):
+        return numpy.memmap(root / "tokens", "u4", "r")[at]
+
+    numpy, copies, copy = pytest.importorskip("numpy"), [], Stream.copy_to
+    monkeypatch.setattr(Stream, "copy_to", lambda *args: copies.append(copy(*args)))
+    for first in (0, 7):
+        numpy.arange(first, first + 9_000_000, dtype="u4").tofile(source / "tokens")
+        assert [batch(at) for at in range(10)] == list(range(first, first + 10))
+    with open(root / "tokens", "rb") as one, open(root / "tokens", "rb") as other:
+        assert [numpy.fromfile(file, "u4", 1)[0] for file in (one, one, other)] == [7, 8, 7]
+    assert len(copies) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_copy_that_is_no_longer_asked_for_is_let_go(cached, cache, monkeypatch):
+    def copies():
+        links = (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+        return [link for link in links if link.startswith(str(cache)) and link.endswith("(deleted)")]
+
+    monkeypatch.setattr("steadyfs._cache.loans._KEPT_FOR", 3)
+    path, held = write(cached / "large", bytes(34 * MB)), []
+    for _ in range(2):
+        with steadyfs.open(path) as file:
+            file.fileno()
+        held.append(len(copies()))
+    assert held == [0, 1]
+    until(lambda: not copies())
+
+
 def test_copying_out_of_a_root(root, mount, tmp_path):
     shutil.copytree(root / "sub", tmp_path / "copy")
     assert (tmp_path / "copy/deep/c.txt").read_text() == "sub/deep/c.txt"
@@ -143,8 +204,10 @@ def test_an_outage_is_an_error_and_never_false_or_fewer_files(root, mount, knobs
     ):
         with pytest.raises(steadyfs.SourceUnavailableError):
             ask()
-    with pytest.raises(RuntimeError, match="has been down"):
+    with pytest.raises(steadyfs.SourceUnavailableError):
         list(walk_imported_early(root))
+    with pytest.raises(RuntimeError, match="has been down"):
+        list(os.walk.__wrapped__(root))  # as from a reference that `install` cannot reach
 
 
 def test_writes_and_other_paths_are_untouched(cached, tmp_path):
@@ -223,6 +286,35 @@ def test_run_keeps_the_users_sitecustomize_and_the_exit_status(cached, tmp_path,
 
 
 @posix_only
+def test_run_keeps_its_config_for_a_program_that_changes_folder(cached, tmp_path):
+    write(Path("steadyfs.toml"), b"[defaults]\nuse_cache = true")
+    environment = {name: value for name, value in os.environ.items() if name != "STEADYFS_USE_CACHE"}
+    inner = f"import steadyfs; open({str(write(cached / 'a', b'data'))!r}).close(); print(steadyfs.stats()['misses'])"
+    outer = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}], cwd='..')"
+    assert command("run", "--root", cached, sys.executable, "-c", outer, env=environment).stdout.strip() == "1"
+
+
+def test_uninstall_leaves_a_later_wrapper_and_no_import_hook(cached):
+    script = """
+        import builtins
+        hooks = list(sys.meta_path)
+        steadyfs.install(sys.argv[1])
+        ours = builtins.open
+        builtins.open = theirs = lambda *args: ours(*args)
+        steadyfs.uninstall()
+        assert builtins.open is theirs and sys.meta_path == hooks
+        assert open(os.path.join(sys.argv[1], "a")).read() == "data" and not steadyfs.stats()["misses"]
+    """
+    python(script, write(cached / "a", b"data").parent)
+
+
+def test_an_entry_asks_for_its_attributes_once(root, mount):
+    entry = next(entry for entry in os.scandir(root) if entry.name == "a.txt")
+    first = entry.stat()
+    mount.reset_counters()
+    assert entry.stat() == first and not mount.counters()["trips"]
+
+
 def test_run_passes_on_signals(cached):
     script = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: exit(9)); print(flush=True); time.sleep(60)"
     argv = [sys.executable, "-m", "steadyfs", "run", "--root", cached, sys.executable, "-c", script]

@@ -1,5 +1,6 @@
 """steadyfs.torch.DataLoader gives torch's batches, and reads ahead."""
 
+import io
 import itertools
 import pickle
 import random
@@ -11,6 +12,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import numpy
+from PIL import Image
 from torch.utils import data
 
 import steadyfs
@@ -263,6 +265,47 @@ def test_skip_corrupt_at_the_very_start_and_where_nothing_can_stand_in(mount, im
     for sampler in ([0, 1], iter([0, 1])):
         with pytest.raises(steadyfs.CorruptImageError, match="skip_corrupt=5"):
             list(DataLoader(dataset, 2, sampler=sampler, skip_corrupt=5))
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_skip_corrupt_where_the_data_set_calls_pillow_itself(images, batch_size):
+    class Plain(datasets.Augmented):
+        def __getitem__(self, index):
+            with Image.open(self.paths[index]) as image:
+                image.convert("RGB" if index < 8 else "RGBA").save(io.BytesIO(), "JPEG")
+            return index
+
+    for name in ("0000.png", "0001.png"):
+        write(images / name, encoded(picture())[:-500])
+    assert len(list(DataLoader(Plain(images, 8), batch_size, skip_corrupt=2))) == 8 // (batch_size or 1)
+    with pytest.raises(OSError, match="cannot write mode RGBA"):
+        list(DataLoader(Plain(images, 9), batch_size, skip_corrupt=5))
+    (images / "0002.png").unlink()
+    with pytest.raises(FileNotFoundError):
+        list(DataLoader(Plain(images, 8), batch_size, skip_corrupt=5))
+
+
+def test_a_read_between_batches_is_not_given_what_the_loader_read_ahead(mount, images):
+    batches = iter(DataLoader(datasets.Augmented(mount.path, COUNT), 2))
+    next(batches)
+    until(lambda: steadyfs.stats()["bytes_from_source"] == sum(path.stat().st_size for path in images.iterdir()))
+    write(images / "0030.png", b"rewritten")
+    assert steadyfs.read_bytes(mount.path / "0030.png") == b"rewritten"
+
+
+@pytest.mark.parametrize(
+    ("shape", "warnings"),
+    [
+        (lambda paths: [(path, 3, None) for path in paths], 0),
+        (lambda paths: [float("nan"), *paths[1:]], 1),
+        (lambda paths: paths[:-2], 1),
+    ],
+)
+def test_paths_with_labels_or_gaps_end_no_run(mount, images, warned, shape, warnings):
+    dataset = datasets.Augmented(mount.path, COUNT)
+    assert len(list(DataLoader(dataset, 4, paths=shape(dataset.paths)))) == COUNT // 4
+    assert steadyfs.stats()["read_ahead"] >= COUNT - 2
+    assert ["paths= gives no path for index" in text for text in warned()] == [True] * warnings
 
 
 def test_a_batch_sampler_may_yield_iterators(mount, images):

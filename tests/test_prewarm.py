@@ -1,5 +1,7 @@
 """Filling the cache."""
 
+import errno
+import itertools
 import json
 import os
 import subprocess
@@ -10,10 +12,12 @@ import psutil
 import pytest
 
 import steadyfs
+from steadyfs._source import folders
 
 from .support import (
     KB,
     MB,
+    assert_nothing_left,
     command,
     disk_use,
     encoded,
@@ -303,6 +307,76 @@ def test_progress_is_called_on_all_cores_and_with_the_end(mount, source):
     steadyfs.prewarm(mount.path, progress=lambda report: seen.append((os.sched_getaffinity(0), report.done)))
     assert len(seen) > 2 and seen[-1][1] == 300
     assert all(cores == os.sched_getaffinity(0) for cores, _ in seen)
+
+
+def test_one_name_needs_no_list(cached):
+    make_files(cached, 3)
+    assert steadyfs.prewarm(files="0001.bin", root=cached).matched == 1
+
+
+def test_several_lists_and_several_columns(cached, tmp_path):
+    a, b, c, d = make_files(cached, 4)
+    lists = [write(tmp_path / one, f"image,mask\n{one},{other}".encode()) for one, other in [(a, b), (c, d)]]
+    both = ["--root", cached, "--column", "image", "--column", "mask"]
+    assert report("prewarm", "--from-file", lists[0], "--from-file", lists[1], *both)["fetched"] == 4
+    assert "only once" in command("prewarm", "--from-file", "-", *both, expect=2).stderr
+    assert "one --root" in command("prewarm", "--from-file", lists[0], "--root", tmp_path, *both, expect=2).stderr
+
+
+def test_a_list_may_name_a_local_folder(source):
+    make_files(source, 3)
+    found = steadyfs.prewarm(files=[source])
+    assert (found.matched, found.not_cacheable) == (3, 3)
+
+
+def test_many_failures_are_counted_and_the_first_are_named(cached, tmp_path):
+    names = [write(cached / "a", b"data").name, *(f"missing-{number}.jpg" for number in range(10_050))]
+    listing = write(tmp_path / "list", "\n".join(names).encode())
+    text = command("prewarm", "--from-file", listing, "--root", cached, expect=1).stdout
+    assert "Failed: 10,050" in text and "and 10,030 more" in text
+    assert len(steadyfs.prewarm(files=names, root=cached).failures) == 10_000
+
+
+def test_a_folder_that_a_pattern_cannot_list_is_a_failure(mount, source, monkeypatch):
+    def listing(call):
+        if call.path.endswith("locked"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(call)
+
+    real = folders.listing
+    monkeypatch.setattr(folders, "listing", listing)
+    for name in ("open/a.jpg", "locked/b.jpg"):
+        write(source / name, b"data")
+    found = steadyfs.prewarm(f"{mount.path}/*/*.jpg")
+    assert (found.fetched, list(found.failures)) == (1, [f"{mount.path}/locked"])
+
+
+def test_listing_waits_for_fetching_and_an_error_stops_both(mount, source, monkeypatch):
+    def names():
+        for number in itertools.count():
+            listed.append(number)
+            yield mount.path / f"{number}.bin"
+
+    def progress(report):
+        if report.seconds > 1:
+            raise ZeroDivisionError
+
+    listed = []
+    monkeypatch.setattr("steadyfs._prewarm.run._MOST_BATCHES", 2)
+    mount.set(hang=1)
+    with pytest.raises(ZeroDivisionError):
+        steadyfs.prewarm(files=names(), jobs=4, progress=progress)
+    mount.set(hang=0)
+    assert len(listed) < 2000
+    assert_nothing_left()
+
+
+def test_files_that_are_decoded_are_transferred_although_they_do_not_fit(cached):
+    steadyfs.configure(cache_max_size="200kB")
+    for number in range(8):
+        write(cached / f"{number}.png", encoded(picture(number, (160, 120)))[: -9000 if number == 7 else None])
+    found = steadyfs.prewarm(cached, check_images=True)
+    assert found.did_not_fit >= 4 and found.corrupt == 1 and found.done == 8
 
 
 def test_an_error_in_progress_stops_it(cached):

@@ -231,11 +231,23 @@ def test_a_source_without_versions_or_ranges_is_never_passed_off_as_checked(serv
 
 
 @only("s3")
-def test_a_listing_of_several_pages_and_literal_keys(server):
+def test_a_listing_of_several_pages_goes_on_after_a_fault_and_keys_are_literal(server, monkeypatch):
+    from steadyfs._source.urls.s3 import S3Store
+
+    def ask_or_fail(store, call, method, **query):
+        if method == "list_objects_v2":
+            later_pages.append("ContinuationToken" in query)
+            if len(later_pages) == 2:
+                raise ConnectionResetError
+        return ask(store, call, method, **query)
+
+    ask, later_pages = S3Store._ask, []
+    monkeypatch.setattr(S3Store, "_ask", ask_or_fail)
     names = [f"many/{number}" for number in range(1003)] + ["many/a::b[1]?x"]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda name: server.put(name, name.encode()), names))
     assert steadyfs.filesystem().ls(server.url("many")) == sorted(map(server.url, names))
+    assert later_pages == [False, True, True]
     assert steadyfs.read_bytes(server.url(names[-1])) == names[-1].encode()
 
 
@@ -381,20 +393,13 @@ def test_a_bucket_and_a_marker_for_a_folder_are_folders(server):
         steadyfs.read_bytes(server.url())
 
 
-@only("s3")
-def test_a_listing_goes_on_from_the_page_that_failed(server):
-    names = [f"paged/{number}" for number in range(1001)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: server.put(name, b""), names))
-    server.proxy.set(latency_us=300_000)
-    with ThreadPoolExecutor(1) as pool:
-        listed = pool.submit(steadyfs.filesystem().ls, server.url("paged"))
-        until(lambda: server.proxy.counters()["requests"] == 2, 30)
-        first_page = server.proxy.counters()["bytes_down"]
-        server.proxy.set(refuse=1)
-        server.proxy.heal()
-        assert listed.result() == sorted(map(server.url, names))
-    assert steadyfs.stats()["retries"] and server.proxy.counters()["bytes_down"] < 1.5 * first_page
+@only("s3", "http")
+def test_info_tells_one_version_from_another(server):
+    fs, url, sums = steadyfs.filesystem(), server.url("described"), set()
+    for age, data in [(OLD, b"one"), (0, b"two")]:
+        server.put("described", data, age)
+        sums.add(fs.checksum(url))
+    assert len(sums) == 2 and abs(fs.modified(url).timestamp() - time.time()) < 60
 
 
 @only("sftp")
@@ -437,7 +442,7 @@ def test_a_host_that_does_not_resolve_fails_within_the_timeout(server, monkeypat
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     steadyfs.configure(timeout=1)
-    with pytest.raises(steadyfs.SourceUnavailableError, match="not known.*check the address"):
+    with pytest.raises(steadyfs.SourceUnavailableError, match=r"not known.*check the address"):
         steadyfs.read_bytes("http://host.invalid/a")
 
 

@@ -12,7 +12,7 @@ from ._base import settings
 from ._base.text import printable
 from ._read import process, stream
 from ._read.ahead import MOST_HINTS
-from ._read.routes import AnyPath, Target
+from ._read.routes import AnyPath, Target, one_or_many
 
 
 def read_bytes(path: AnyPath) -> bytes:
@@ -99,8 +99,7 @@ def _file_name(target: Target) -> str:
 def prefetch(paths: AnyPath | Iterable[AnyPath]) -> None:
     """A hint that this process reads these files next, in this order. It returns at once and never fails a read."""
     owner = process.current()
-    several = [paths] if isinstance(paths, str | bytes | os.PathLike) else itertools.islice(paths, MOST_HINTS)
-    owner.reader.ahead.hint(owner.router.locate_all(several))
+    owner.reader.ahead.hint(owner.router.locate_all(itertools.islice(one_or_many(paths), MOST_HINTS)))
 
 
 def configure(**changes: object) -> None:

@@ -5,6 +5,7 @@ import errno
 import functools
 import io
 import os
+import re
 import struct
 import zlib
 from collections.abc import Callable
@@ -16,14 +17,14 @@ from PIL.Image import open as pillow_open
 from ._base.errors import CorruptImageError
 from ._base.text import printable
 from ._read import process, stream
+from ._read.ahead import SMALL
 from ._read.blocks import Blocks, FileChangedError
-from ._read.routes import AnyPath, Target
+from ._read.routes import PATH_TYPES, AnyPath, Target
 from ._source.backend import WHOLE_LIMIT
 
 Formats = list[str] | tuple[str, ...] | None
-_PATHS = (str, bytes, os.PathLike)
-# Kept until the next local file takes its place. Freed with the pixels, malloc would hand these pages back to the
-# kernel, and faulting them in again adds 2% to a photo.
+# A small local file is kept until the next takes its place. Freed with the pixels, malloc would hand its pages back
+# to the kernel, and faulting them in again adds 2% to a photo.
 _last_read: list[bytes] = []
 
 # What Pillow's plugins raise for bad data. RuntimeError is the AVIF decoder's.
@@ -46,7 +47,7 @@ def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None
         raise ValueError(f"bad mode {mode!r}")
     if formats is not None and not isinstance(formats, list | tuple):
         raise TypeError("formats must be a list or tuple")
-    if not isinstance(fp, _PATHS):
+    if not isinstance(fp, PATH_TYPES):
         raw = getattr(fp, "raw", fp)
         if not isinstance(raw, stream.Stream):
             return _open_file_object(fp, formats, None)
@@ -80,6 +81,8 @@ class _Origin(NamedTuple):
         name, advice = self.target.shown if self.target else self.shown, "Replace or remove the file."
         if self.formats is not None and isinstance(error, UnidentifiedImageError):
             advice = f"Only these formats were tried: {', '.join(self.formats)}."
+        if re.search("MAX_TEXT|Decompressed Data Too Large", reason):
+            advice = "The file may be sound: raise PngImagePlugin.MAX_TEXT_CHUNK or MAX_TEXT_MEMORY."
         if self.target and (source := self.target.route.source):
             process.current().reader.forget(self.target)
             advice = f"It was read from {source.label} twice. {advice}"
@@ -148,7 +151,9 @@ def _as_file(target: Target, content: bytes | Blocks | io.FileIO) -> IO[bytes]:
         return io.BufferedReader(content)
     with content:
         _last_read.clear()
-        _last_read.append(data := content.read(size + 1))  # one system call, where readall makes four
+        data = content.read(size + 1)  # one system call, where readall makes four
+        if size <= SMALL:
+            _last_read.append(data)
         return io.BytesIO(data if len(data) == size else data + content.readall())
 
 

@@ -5,16 +5,23 @@ import os
 import re
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
+from cachetools import TTLCache
+
 from .._base.errors import SourceUnavailableError
 from .._base.job import Job
-from .._base.system import make_private, scandir
+from .._base.system import Descriptor, make_private, real_open, scandir
 from .._base.text import printable
+from .._base.threads import try_thread
 
 T = TypeVar("T")
 _NAME = re.compile(r"loan-(\d+-\d+)-\w+")
+_OPEN_FILES = "/proc/self/fd"
+_MOST_KEPT, _KEPT_FOR = 8, 60.0  # files, and seconds after the last use
 
 
 class Loans:
@@ -22,6 +29,42 @@ class Loans:
         self._folder = folder
         self._job = job
         self._swept = False
+        self._lock = threading.Lock()
+        self._recent: TTLCache[object, Descriptor | None] = TTLCache(_MOST_KEPT, _KEPT_FOR)
+        self._tending = False
+
+    def reusable(self, content: object, fill: Callable[[IO[bytes]], None]) -> IO[bytes]:
+        """An unnamed file to read. A copy of `content` that is asked for twice in a short time is kept for more.
+
+        Loops that call numpy.memmap for each batch would otherwise copy the file each time. Only Linux can open such
+        a file again, with a position of its own. None is content that cannot be told from other content.
+        """
+        with self._lock:
+            wanted_again, kept = content in self._recent, self._recent.get(content)
+        if kept is None:
+            with self.unnamed(fill) as copy:
+                if not (wanted_again and os.path.isdir(_OPEN_FILES)):
+                    self._note(content, None)
+                    return real_open(os.dup(copy.fileno()), "rb", buffering=0)
+                kept = Descriptor(f"{_OPEN_FILES}/{copy.fileno()}")
+        self._note(content, kept)
+        return real_open(f"{_OPEN_FILES}/{kept.fd}", "rb", buffering=0)
+
+    def _note(self, content: object, kept: Descriptor | None) -> None:
+        with self._lock:
+            if content is not None:
+                self._recent[content] = kept
+            if kept and not self._tending:
+                self._tending = try_thread(self._tend) is not None
+
+    def _tend(self) -> None:
+        while True:
+            time.sleep(self._recent.ttl / 4)
+            with self._lock:
+                self._recent.expire()
+                if not any(self._recent.values()):
+                    self._tending = False
+                    return
 
     def unnamed(self, fill: Callable[[IO[bytes]], None] = lambda file: None) -> IO[bytes]:
         """A file that ends with its descriptor."""

@@ -3,13 +3,13 @@
 import dataclasses
 import glob
 import os
-from fnmatch import fnmatch
 
 import click
 
 from .._base.text import is_url, redact
 from .._cache import upkeep
 from .._cache.store import Store
+from .._prewarm.select import glob_matcher
 from .._read import process
 from .._read.routes import absolute, is_below, unwrap
 from . import output
@@ -49,10 +49,14 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
     tops = [
         redact(name).removesuffix("/") if is_url(name) else owner.table.resolve(absolute(name)).path for name in names
     ]
-    patterns = [form for top in tops if glob.has_magic(top) for form in (top, top + "/*")]
+    tops = list({form for top in tops for form in _forms(top)})
+    patterns = [glob_matcher(top) for top in tops if glob.has_magic(top)]
 
-    def matches(path: str) -> bool:
-        return any(is_below(path, top) for top in tops) or any(fnmatch(path, pattern) for pattern in patterns)
+    def matches(name: str) -> bool:
+        return any(
+            any(is_below(path, top) for top in tops) or any(pattern(path) for pattern in patterns)
+            for path in _forms(name)
+        )
 
     removed = upkeep.Findings()
     if store:
@@ -62,3 +66,8 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
         output.say_json({"cache_folder": owner.cache.folder, "entries": removed.entries, "bytes": removed.bytes})
     else:
         output.say(f"Removed {removed.entries:,} entries ({output.size(removed.bytes)}) from {owner.cache.folder}")
+
+
+def _forms(path: str) -> set[str]:
+    """On a mount, `..` stays in an entry's name, since the name before it may be a symlink's."""
+    return {path} if is_url(path) else {path, os.path.normcase(os.path.normpath(path))}

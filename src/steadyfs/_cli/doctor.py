@@ -19,12 +19,12 @@ from .._base.options import CacheSettings, Policy
 from .._base.settings import Table
 from .._base.system import descriptor_limit
 from .._base.text import is_url, redact, span
+from .._base.threads import start_thread
 from .._cache.place import ends_with_job
 from .._prewarm import select
 from .._read import process, stream, tree
 from .._read.routes import Target, absolute, spelled_in_full, unwrap
 from .._source.faults import failure
-from .._source.pool import start_thread
 from . import output
 from .output import say
 from .status import cache_report

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ Examples:
 
 Exit status: 0 complete, 1 some files failed or did not fit, 2 wrong usage or nothing matched.
 """
+_Several = tuple[str, ...]
 _FAILURES_SHOWN = 20
 _LOG_EVERY = 30.0
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
@@ -38,9 +40,19 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 @click.command(epilog=_EXAMPLES)
 @click.argument("paths", nargs=-1)
-@click.option("--from-file", metavar="LIST", help="Read paths from a list or a table; - is standard input.")
-@click.option("--root", metavar="FOLDER", help="The folder or URL that the list's relative names are in.")
-@click.option("--column", metavar="NAME|N", help="The table's column of paths, by title or from 1.")
+@click.option(
+    "--from-file",
+    "lists",
+    metavar="LIST",
+    multiple=True,
+    help="Read paths from a list or a table; - is standard input.",
+)
+@click.option(
+    "--root", "roots", metavar="FOLDER", multiple=True, help="The folder or URL that the list's relative names are in."
+)
+@click.option(
+    "--column", "columns", metavar="NAME|N", multiple=True, help="The table's column of paths, by title or from 1."
+)
 @click.option("--include", metavar="PATTERN", multiple=True, help="Only files whose name or path ends like this.")
 @click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these out.")
 @click.option("--jobs", type=click.IntRange(min=1), help="The most files at once. max_open holds too.")
@@ -48,30 +60,35 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 @click.option("--dry-run", is_flag=True, help="Only count what would be fetched.")
 @click.option("--check-images", is_flag=True, help="Also decode each image, and list the corrupt ones.")
 @output.json_option
-def prewarm(
-    paths: tuple[str, ...], from_file: str | None, root: str | None, column: str | None, as_json: bool, **options: Any
-) -> int:
+def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several, as_json: bool, **options: Any) -> int:
     """Fill the cache with folders, files, globs or URLs."""
-    if not paths and not from_file:
+    if not paths and not lists:
         raise click.UsageError("name what to fetch, or give --from-file; see steadyfs prewarm --help")
-    if (root or column) and not from_file:
+    if (roots or columns) and not lists:
         raise click.UsageError("--root and --column go with --from-file")
+    if len(roots) > 1:
+        raise click.UsageError("give one --root; for lists with different roots, run it once for each")
+    if lists.count("-") * max(len(columns), 1) > 1:
+        raise click.UsageError("standard input can be read only once; for several columns, save it to a file")
+    root = roots[0] if roots else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(helpers.forked(count_lanes(options["jobs"], options["rate"]) - 1))
-        if from_file:
-            listing = sys.stdin.buffer if from_file == "-" else stack.enter_context(open_file(from_file))
-            options["files"] = PathList(from_file, root, column, output.note).read(listing)
+        readers = []
+        for name, column in itertools.product(lists, columns or [None]):
+            listing = sys.stdin.buffer if name == "-" else stack.enter_context(open_file(name))
+            readers.append(PathList(name, root, column, output.note).read(listing))
+        options["files"] = itertools.chain(*readers)
         progress = stack.enter_context(_bar()) if sys.stderr.isatty() else _log()
         try:
             report = _prewarm.prewarm(paths, root=root, progress=progress, **options)
         except FileNotFoundError as error:
-            hint = _hint(error.filename, from_file, root, options["include"] or options["exclude"])
+            hint = _hint(error.filename, lists, root, options["include"] or options["exclude"])
             raise click.UsageError(f"no file matched{f': {error.filename}' if error.filename else ''}{hint}") from None
         except KeyboardInterrupt:
             output.note("Stopped. Run it again to fetch the rest.")
             return output.INTERRUPTED
-    if from_file and any(map(_NOT_UTF8.search, report.failures)):
-        output.note(f"{from_file} has names that are not UTF-8. If a spreadsheet saved it, choose CSV UTF-8.")
+    if lists and any(map(_NOT_UTF8.search, report.failures)):
+        output.note(f"{' or '.join(lists)} has names that are not UTF-8. If a spreadsheet saved it, choose CSV UTF-8.")
     temporary = bool(report.cache_folder and ends_with_job(report.cache_folder))
     if as_json:
         output.say_json({**dataclasses.asdict(report), "complete": report.complete, "ends_with_job": temporary})
@@ -80,10 +97,10 @@ def prewarm(
     return output.OK if report.complete else output.FAILED
 
 
-def _hint(missing: str | None, from_file: str | None, root: str | None, patterns: object) -> str:
+def _hint(missing: str | None, lists: _Several, root: str | None, patterns: object) -> str:
     if not missing:
         return "; each --include or --exclude takes one pattern, such as '*.jpg'" if patterns else ""
-    if not from_file:
+    if not lists:
         return ""
     if not root:
         return "; are the list's names relative to a --root?"

@@ -1,6 +1,7 @@
 """Replacing functions in other modules, and putting them back."""
 
 import builtins
+import contextlib
 import functools
 import glob
 import importlib.abc
@@ -10,8 +11,9 @@ import os
 import pathlib
 import stat as modes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from PIL import Image
@@ -27,6 +29,8 @@ _TESTS = {
     "isdir": (True, modes.S_IFDIR),
     "islink": (False, modes.S_IFLNK),
 }
+# Imports and steadyfs itself need the real functions.
+_LEFT_ALONE = ("posix", "nt", "_io", "steadyfs")
 # shutil looks functions up in these to learn what they support.
 _CAPABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 
@@ -50,6 +54,7 @@ def _look_up(module: str, name: str) -> Any:
 class Patches:
     def __init__(self, roots: list[str]) -> None:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
+        self._rebound: list[tuple[dict[Any, Any], Any, Any, Any]] = []
         self._roots = Roots(roots)
         calls = Calls(self._roots)
         self._function(builtins, "open", calls.open)
@@ -67,6 +72,7 @@ class Patches:
         for name in ("scandir", "lstat"):  # Python 3.13's Path.glob took these when it was imported
             if name in vars(globber := getattr(glob, "_StringGlobber", object)):
                 self._set(globber, name, getattr(os, name))
+        self._rebind()
         self._finder = _WhenImported(_LOADER_MODULE, self._patch_loader)
         if _LOADER_MODULE in sys.modules:
             self._patch_loader(sys.modules[_LOADER_MODULE])
@@ -82,6 +88,19 @@ class Patches:
                 setattr(owner, name, original)
             for capability in _CAPABILITIES:
                 capability.discard(stand_in)
+        for names, name, original, stand_in in self._rebound:
+            if names.get(name) is stand_in:
+                names[name] = original
+
+    def _rebind(self) -> None:
+        """Modules keep these functions under names of their own, as tarfile, bz2 and `from os import stat` do."""
+        stand_ins = {id(old): new for _, _, old, new in self._replaced if type(new) is _StandIn}
+        for names in _namespaces():
+            for name, value in list(names.items()):
+                original = vars(value)["__wrapped__"] if type(value) is _StandIn else value  # an earlier install's
+                if (stand_in := stand_ins.get(id(original), value)) is not value:
+                    self._rebound.append((names, name, original, stand_in))
+                    names[name] = stand_in
 
     def _function(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(module, name)
@@ -103,6 +122,14 @@ class Patches:
             return iterate(loader)
 
         self._set(module.DataLoader, "_get_iterator", get_iterator)
+
+
+def _namespaces() -> Iterator[dict[Any, Any]]:
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and name.partition(".")[0] not in _LEFT_ALONE:
+            yield object.__getattribute__(module, "__dict__")  # vars() would make a lazy module load
+    with contextlib.suppress(KeyError, AttributeError):  # what loadtxt and genfromtxt open files with
+        yield sys.modules["numpy.lib._datasource"]._file_openers._file_openers
 
 
 def _as_method(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from .._base import options as parse
 from .._base.text import printable
-from .._read.routes import AnyPath
+from .._read.routes import AnyPath, one_or_many
 from .lane import Options
 from .report import Report
 from .run import Run
@@ -17,7 +17,7 @@ from .select import Selection
 def prewarm(
     paths: AnyPath | Iterable[AnyPath] = (),
     *,
-    files: Iterable[AnyPath] = (),
+    files: AnyPath | Iterable[AnyPath] = (),
     root: AnyPath | None = None,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
@@ -46,11 +46,11 @@ def prewarm(
         raise ValueError(f"rate {printable(repr(rate))}: {error}") from None
     if (jobs is not None and jobs < 1) or per_second == 0:
         raise ValueError("jobs and rate must be above zero")
-    names = map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths)
+    names = map(os.fsdecode, one_or_many(paths))
     patterns = [[given] if isinstance(given, str) else list(given) for given in (include, exclude)]
     run = Run(Options(jobs, per_second, dry_run, check_images), progress)
     selection = Selection(patterns[0], patterns[1], os.fsdecode(root or ""), run.failed)
-    listed = selection.listed(map(os.fsdecode, files), run.add_folder)
+    listed = selection.listed(map(os.fsdecode, one_or_many(files)), run.add_folder)
     run.warm(itertools.chain(selection.named(names), listed), selection.below_listed)
     report = run.report
     if report.missing == report.matched:

@@ -18,7 +18,7 @@ from typing import IO, Any
 import psutil
 
 from .._base import handover
-from .._source.pool import start_thread
+from .._base.threads import start_thread
 from .lane import Exchange, Lane, Options
 
 #: To a helper, and from it.

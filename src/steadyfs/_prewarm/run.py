@@ -11,11 +11,11 @@ from functools import partial
 
 from .._base import cores
 from .._base.text import is_url
+from .._base.threads import start_thread
 from .._read import process
 from .._read.routes import spelled_in_full
 from .._source import urls
 from .._source.call import Cancelled
-from .._source.pool import start_thread
 from . import helpers
 from .lane import Lane, Options
 from .report import Report

@@ -117,14 +117,19 @@ def files_below(
             yield path
 
 
-def _matching(pattern: str, failed: Failed) -> tuple[str, Iterator[str]]:
-    """The folder that a pattern starts from, and the files that match, with all that is in the folders that do."""
+def glob_matcher(pattern: str) -> Callable[[str], object]:
+    """For the paths that match, and all below them. Only `**` matches a slash."""
     from fsspec.utils import glob_translate
 
+    return re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
+
+
+def _matching(pattern: str, failed: Failed) -> tuple[str, Iterator[str]]:
+    """The folder that a pattern starts from, and the files that match, with all that is in the folders that do."""
     pattern = pattern.rstrip("/")
     top = pattern[: pattern.rindex("/", 0, min(map(pattern.find, set("*?[") & set(pattern))))] or "/"
     parts = pattern[len(top) :].strip("/").split("/")
-    matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
+    matches = glob_matcher(pattern)
 
     def enter(path: str, depth: int) -> bool:
         return (

@@ -8,8 +8,8 @@ from time import monotonic
 from typing import Any
 
 from .._base import cores
+from .._base.threads import try_thread
 from .._source.call import Call, Cancelled
-from .._source.pool import try_thread
 from .._source.source import Source
 from .routes import Target
 
@@ -66,6 +66,8 @@ class Ahead:
         self._tending = False
         self._last_used = 0.0
         self.pending = False
+        #: The hints of each loader that is between batches. Whoever reads such a file then must get it fresh.
+        self.withheld: dict[int, set[bytes]] = {}
 
     def hint(self, targets: Iterable[Target]) -> None:
         """These are read next, in this order."""
@@ -78,6 +80,8 @@ class Ahead:
 
     def take(self, name: bytes) -> Call[Any] | None:
         """The call for this file, if one was started and has not failed. Each is handed out once."""
+        if self.withheld and any(name in names for names in list(self.withheld.values())):
+            return None
         with self._lock:
             if self._unwanted:
                 self._drop_unwanted()

@@ -22,6 +22,8 @@ class FileChangedError(OSError):
 class Blocks:
     def __init__(self, target: Target, large: Large, distrust: bool = False) -> None:
         self.size = large.version.size
+        #: The same for the same bytes. None if the source cannot vouch for that.
+        self.identity = (target.name, large.version) if large.version.token and large.version.settled else None
         self._target = target
         self._large = large
         self._distrust = distrust

@@ -12,10 +12,10 @@ from .._base.job import Job, log
 from .._base.mounts import MountTable
 from .._base.options import Policy
 from .._base.settings import Settings
+from .._base.threads import start_thread
 from .._cache import place
 from .._cache.cache import Cache
 from .._cache.loans import Loans
-from .._source.pool import start_thread
 from .reader import Reader
 from .routes import Router
 

@@ -29,6 +29,7 @@ from .._source.mounted import Mounted
 from .._source.source import Source
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+PATH_TYPES = (str, bytes, os.PathLike)
 
 REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
 _DEEPEST = 64  # folders, for recursion
@@ -74,6 +75,10 @@ class _Layout(NamedTuple):
 
     def apart_in(self, resolved: str, spelled: str) -> frozenset[str]:
         return _NO_FILES.union(self.apart.get(resolved, ()), self.apart.get(spelled, ()))
+
+
+def one_or_many(paths: AnyPath | Iterable[AnyPath]) -> Iterable[AnyPath]:
+    return [paths] if isinstance(paths, PATH_TYPES) else paths
 
 
 def absolute(path: str) -> str:

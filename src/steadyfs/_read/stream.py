@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import IO, TYPE_CHECKING
 
-from .._base.system import WRITE_SIZE, real_open
+from .._base.system import WRITE_SIZE
 from .._source import faults
 from . import process
 from .blocks import MOST_AHEAD, Blocks, FileChangedError
@@ -126,8 +126,8 @@ class Stream(io.RawIOBase):
         """The descriptor of a private copy, for numpy, mmap and the like. From then on the two share a position."""
         self._require_open()
         if self._copy is None:
-            with process.current().loans.unnamed(self.copy_to) as copy:
-                self._copy = real_open(os.dup(copy.fileno()), "rb", buffering=0)
+            identity = self.content.identity if isinstance(self.content, Blocks) else None
+            self._copy = process.current().loans.reusable(identity, self.copy_to)
             self._copy.seek(self._position)
         return self._copy.fileno()
 

@@ -11,7 +11,7 @@ import sys
 import time
 
 from .._base.system import BINARY
-from .pool import start_thread
+from .._base.threads import start_thread
 
 _open: dict[int, bool] = {}
 _opening: list[None] = []  # one for each open that may have made a descriptor that is not listed yet

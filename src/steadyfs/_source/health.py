@@ -7,8 +7,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from .._base.threads import try_thread
 from .call import Call
-from .pool import try_thread
 
 ANSWERED, DOWN_SINCE, _WATCHED, _PROBED, _ERRNO, CLOCK = range(6)
 _TICK = 0.05

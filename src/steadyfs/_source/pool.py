@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from .._base import cores
+from .._base.threads import start_thread, try_thread
 from .call import Call
 
 _IDLE_SECONDS = 5
@@ -96,17 +97,3 @@ class Pool:
                         self._idle.remove(bell)
                         self._threads -= 1
                         return
-
-
-def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name="steadyfs", daemon=True)
-    thread.start()
-    return thread
-
-
-def try_thread(target: Callable[..., object], *args: object) -> threading.Thread | None:
-    """None if no more threads are to be had just now."""
-    try:
-        return start_thread(target, *args)
-    except RuntimeError:
-        return None

@@ -12,10 +12,10 @@ from typing import Any
 
 from .._base.mounts import Mount
 from .._base.system import pread, set_direct
+from .._base.threads import try_thread
 from . import faults
 from .backend import Version
 from .call import Call
-from .pool import try_thread
 
 Pread = Callable[[int, int, int], bytes]
 

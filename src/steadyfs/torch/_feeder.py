@@ -1,6 +1,7 @@
 """In each worker: builds a batch as torch would, while the files of the coming samples are fetched."""
 
 import itertools
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,8 @@ from . import _explain
 from ._orders import Order, members
 from ._paths import PathFinder
 from ._plan import Plan
+
+_MAYBE_CORRUPT = (OSError, SyntaxError)
 
 
 class Feeder:
@@ -32,8 +35,11 @@ class Feeder:
         epoch, number, drawn, notices = order
         if self._plan is None or self._plan.epoch != epoch:
             self._plan = Plan(epoch, self._plan.finder if self._plan else PathFinder(self.dataset))
-        plan, indices = self._plan, members(drawn, self._batched)
-        plan.begin(number, notices)
+        with self._plan.batch(number, notices):
+            return self._build(self._plan, drawn)
+
+    def _build(self, plan: Plan, drawn: Any) -> Any:
+        indices = members(drawn, self._batched)
         skipped: list[str] = []
         if not self._batched or _reads_in_batches(self.dataset):
             samples, files = self._at_once(plan, drawn, indices, skipped)
@@ -42,7 +48,7 @@ class Feeder:
             for position, index in enumerate(indices):
                 try:
                     sample, read = plan.watch(self.dataset.__getitem__, index, [index])
-                except UnidentifiedImageError as error:
+                except _MAYBE_CORRUPT as error:
                     indices[position], sample, read = self._replace(index, error, indices, skipped)
                 samples.append(sample)
                 files.append(read[0])
@@ -57,8 +63,8 @@ class Feeder:
         get = self.dataset.__getitems__ if self._batched else self.dataset.__getitem__
         try:
             return plan.watch(get, drawn, indices)
-        except UnidentifiedImageError as error:
-            if not self._skips:
+        except _MAYBE_CORRUPT as error:
+            if not self._skips or not _is_corrupt(error):
                 raise
             if not self._batched and not isinstance(drawn, list):
                 return self._replace(drawn, error, indices, skipped)[1:]
@@ -66,7 +72,7 @@ class Feeder:
         for position, index in enumerate(indices):
             try:
                 self._one(index)
-            except UnidentifiedImageError as error:
+            except _MAYBE_CORRUPT as error:
                 indices[position] = self._replace(index, error, indices, skipped)[0]
         return plan.watch(get, indices, indices)
 
@@ -82,6 +88,8 @@ class Feeder:
     ) -> tuple[Any, Any, list[list[Target]]]:
         """Another sample that the sampler could have drawn, chosen without using any random number."""
         assert self._plan is not None
+        if not (self._skips and _is_corrupt(error)):
+            raise error
         if len(skipped) < self._skips:
             tried = [index]
             for other in itertools.islice(self._stand_ins(index, batch), self._skips + 64):
@@ -89,11 +97,13 @@ class Feeder:
                     tried.append(other)
                     try:
                         sample, read = self._plan.watch(self._one, other, [other])
-                    except UnidentifiedImageError:
-                        continue
+                    except _MAYBE_CORRUPT as another:
+                        if _is_corrupt(another):
+                            continue
+                        raise
                     skipped.append(f"sample {index} is replaced by sample {other}: {printable(error)}")
                     return other, sample, read
-        raise _explain.too_many_corrupt(self._skips, str(error)) if self._skips else error
+        raise _explain.too_many_corrupt(self._skips, str(error))
 
     def _stand_ins(self, index: Any, batch: list[Any]) -> Iterator[Any]:
         assert self._plan is not None
@@ -103,6 +113,16 @@ class Feeder:
         yield from self._plan.coming()
         if self._spans:
             yield from ((index + step) % len(self.dataset) for step in range(1, len(self.dataset)))
+
+
+def _is_corrupt(error: Exception) -> bool:
+    """Where the data set calls Pillow itself, a truncated file is a plain OSError, with no errno, from its `load`."""
+    frames = (
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return isinstance(error, UnidentifiedImageError) or (
+        getattr(error, "errno", None) is None and ("PIL.ImageFile", "load") in frames
+    )
 
 
 def _reads_in_batches(dataset: Any) -> bool:

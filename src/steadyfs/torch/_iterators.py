@@ -17,8 +17,8 @@ from torch.utils.data import dataloader
 
 from .. import _image  # noqa: F401 (imported once, and not by every worker of every epoch)
 from .._base.job import log
+from .._base.threads import start_thread
 from .._read import process
-from .._source.pool import start_thread
 from . import _explain
 from ._feeder import Feeder
 from ._orders import Orders

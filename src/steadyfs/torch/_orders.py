@@ -9,6 +9,10 @@ from typing import Any
 
 from torch.utils import data
 
+from .._base.text import printable
+from .._read import process
+from .._read.routes import PATH_TYPES, one_or_many
+
 #: Samples that each worker knows of beyond its current batch.
 DEPTH = 128
 
@@ -31,7 +35,7 @@ class Orders:
         self._batched = batched
         self._workers = max(workers, 1)
         self._in_order = in_order
-        self._paths = paths if paths is None or callable(paths) else getattr(paths, "iloc", paths).__getitem__
+        self._paths: Any = paths if paths is None or callable(paths) else getattr(paths, "iloc", paths).__getitem__
         self._epoch = 0
 
     def __len__(self) -> int:
@@ -71,12 +75,20 @@ class Orders:
             yield epoch, number, drawn, notices
 
     def _notice(self, number: int, indices: list[Any]) -> Notice:
-        return number, indices, self._paths and [_as_paths(self._paths(index)) for index in indices]
+        return number, indices, self._paths and [self._paths_of(index) for index in indices]
 
-
-def _as_paths(files: Any) -> list[str]:
-    several = [] if files is None else [files] if isinstance(files, str | bytes | os.PathLike) else files
-    return [os.fsdecode(file) for file in several]
+    def _paths_of(self, index: Any) -> list[str]:
+        """Labels and gaps are left out. These are only hints, so a bad one ends no run."""
+        try:
+            given = self._paths(index)
+        except LookupError as error:
+            given = error
+        several = one_or_many(given) if isinstance(given, (*PATH_TYPES, Iterable)) else ()
+        paths = [os.fsdecode(file) for file in several if isinstance(file, PATH_TYPES)]
+        if not paths and given is not None and not isinstance(given, list | tuple):
+            message = f"paths= gives no path for index {index}, but {printable(repr(given))[:200]}."
+            process.current().job.warn("paths", f"{message} Such samples are not read ahead.")
+        return paths
 
 
 class _Over:

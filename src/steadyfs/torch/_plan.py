@@ -1,5 +1,6 @@
 """In each worker: which files to fetch for the coming samples, and whether that turns out right."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -41,10 +42,20 @@ class Plan:
         self._blind = 0  # batches in a row with none known to follow
 
     def __del__(self) -> None:
+        self._owner.reader.ahead.withheld.pop(id(self), None)
         self._owner.reader.ahead.drop(self._unread)
 
-    def begin(self, number: int, notices: list[Notice]) -> None:
+    @contextlib.contextmanager
+    def batch(self, number: int, notices: list[Notice]) -> Iterator[None]:
+        self._owner.reader.ahead.withheld.pop(id(self), None)
         self._owner = process.current()
+        try:
+            self._begin(number, notices)
+            yield
+        finally:
+            self._owner.reader.ahead.withheld[id(self)] = self._unread
+
+    def _begin(self, number: int, notices: list[Notice]) -> None:
         self._number, self._done = number, 0
         for past in [past for past in self._batches if past < number]:
             del self._batches[past]

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 from collections.abc import AsyncIterator
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import aiohttp
@@ -30,8 +30,13 @@ class WebStore(replies.ReplyingStore):
         return wait_for(self._download(self.client(call), call, Body(call, span, self.spool)), call)
 
     def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
-        version, folder = wait_for(self._peek(self.client(call), call.path), call)
-        return {"type": "directory" if folder else "file", "size": None if version.size == UNKNOWN else version.size}
+        version, reply = wait_for(self._peek(self.client(call), call.path), call)
+        size, kind = (
+            None if version.size == UNKNOWN else version.size,
+            "directory" if reply.url.path.endswith("/") else "file",
+        )
+        marks = {"ETag": reply.headers.get("ETag"), "mtime": _time(reply, "Last-Modified")}
+        return {"type": kind, "size": size, **{name: mark for name, mark in marks.items() if mark}}
 
     def listing(self, call: Call[Any]) -> Listing:
         """The links of the folder's index page that lead one step down."""
@@ -46,14 +51,14 @@ class WebStore(replies.ReplyingStore):
         url = call.path.partition("?")[0]
         wait_for(self._peek(self.client(call), absent_beside(url if url.count("/") > 2 else url + "/")), call)
 
-    async def _peek(self, fs: Any, url: str) -> tuple[Version, bool]:
-        """The version, and whether it is a folder. Not HEAD, which a URL that was signed for GET refuses."""
+    async def _peek(self, fs: Any, url: str) -> tuple[Version, aiohttp.ClientResponse]:
+        """Not HEAD, which a URL that was signed for GET refuses."""
         async with _get(fs, url, "bytes=0-0") as reply:
             if reply.status == _NO_SUCH_RANGE:
-                return Version(0, 0), False
+                return Version(0, 0), reply
             if reply.status == 206:
                 await reply.read()  # or the connection could not be used again
-            return _describe(reply)[1], reply.url.path.endswith("/")
+            return _describe(reply)[1], reply
 
     async def _download(self, fs: Any, call: Call[Any], body: Body) -> Fetched:
         async with _get(fs, call.path, replies.range_of(body)) as reply:
@@ -90,9 +95,14 @@ def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
     if headers.get("Content-Encoding", "identity") != "identity":
         size = UNKNOWN  # the length is that of the packed form
     etag, modified = headers.get("ETag"), headers.get("Last-Modified")
-    settled = True
     # Servers such as nginx make the ETag from the mtime in seconds. Date is the server's own clock.
-    with contextlib.suppress(KeyError, ValueError, TypeError):
-        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
-        settled = age.total_seconds() >= ServerClock.COARSE_TICK
+    now, then = _time(reply, "Date"), _time(reply, "Last-Modified")
+    settled = now is None or then is None or now - then >= ServerClock.COARSE_TICK
     return offset, Version(token(etag, modified, size) if etag or modified else 0, size, settled)
+
+
+def _time(reply: aiohttp.ClientResponse, header: str) -> float | None:
+    try:
+        return mktime_tz(parsedate_tz(reply.headers[header]))  # type: ignore[arg-type]
+    except (KeyError, ValueError, TypeError, OverflowError):
+        return None
