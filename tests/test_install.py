@@ -285,7 +285,6 @@ def test_run_keeps_the_users_sitecustomize_and_the_exit_status(cached, tmp_path,
     assert "cannot run" in command("run", "--root", cached, "--", "no-such-program", expect=127).stderr
 
 
-@posix_only
 def test_run_keeps_its_config_for_a_program_that_changes_folder(cached, tmp_path):
     write(Path("steadyfs.toml"), b"[defaults]\nuse_cache = true")
     environment = {name: value for name, value in os.environ.items() if name != "STEADYFS_USE_CACHE"}
@@ -315,6 +314,7 @@ def test_an_entry_asks_for_its_attributes_once(root, mount):
     assert entry.stat() == first and not mount.counters()["trips"]
 
 
+@posix_only
 def test_run_passes_on_signals(cached):
     script = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: exit(9)); print(flush=True); time.sleep(60)"
     argv = [sys.executable, "-m", "steadyfs", "run", "--root", cached, sys.executable, "-c", script]

@@ -130,7 +130,9 @@ class SteadyFileSystem(ChainedFileSystem):  # type: ignore[misc]
         path = self._own_path(path)
         try:
             listing = tree.ask_listing(self._locate(path)).result()
-        except (NotADirectoryError, FileNotFoundError):  # SFTP says the latter of a file
+        except OSError as error:
+            if not faults.is_missing(error):  # as SFTP, too, says of a file that is listed
+                raise
             info = self.info(path)
             return [info if detail else path]
         if not detail:

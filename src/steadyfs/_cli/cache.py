@@ -50,11 +50,11 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
         redact(name).removesuffix("/") if is_url(name) else owner.table.resolve(absolute(name)).path for name in names
     ]
     tops = list({form for top in tops for form in _forms(top)})
-    patterns = [glob_matcher(top) for top in tops if glob.has_magic(top)]
+    patterns = [glob_matcher(top.replace(os.sep, "/")) for top in tops if glob.has_magic(top)]
 
     def matches(name: str) -> bool:
         return any(
-            any(is_below(path, top) for top in tops) or any(pattern(path) for pattern in patterns)
+            any(is_below(path, top) for top in tops) or any(pattern(path.replace(os.sep, "/")) for pattern in patterns)
             for path in _forms(name)
         )
 
