@@ -175,6 +175,7 @@ def content(label, size):
 
 def measure(label, work, arguments):
     size, count = SIZES[label]
+    count, served, latency_us = arguments.files or count, arguments.files or 100, arguments.latency * 1000
     data, scratch, rounds = content(label, size), work / "scratch", 1 if label == "1 GB" else arguments.rounds
 
     def wanted(way):
@@ -185,17 +186,17 @@ def measure(label, work, arguments):
     for name in names:
         (work / "data" / name).write_bytes(data)
     time.sleep(2)  # a file that has only just changed is read with an extra round trip
-    with common.Mount(work / "data", latency_us=2000) as mount:
+    with common.Mount(work / "data", latency_us=latency_us) as mount:
         paths = [str(mount.path / name) for name in names]
         yield from compare(partial(mount_cases, str(mount.path), scratch), paths, scratch, rounds, wanted)
     for name, kind in {"HTTP": HttpServer, "S3": Bucket}.items():
         if not kind.unavailable() and (wanted(f"{name}, `read_bytes`") or wanted(f"{name}, fsspec `cat`")):
             with kind(common.fresh(work / "server")) as server:
-                for file in names[:100]:
+                for file in names[:served]:
                     server.put(file, data, age=10_000)
                 server.put("spare", b"spare")
-                server.proxy.set(latency_us=2000)
-                urls, options = list(map(server.url, names[:100])), server.storage_options
+                server.proxy.set(latency_us=latency_us)
+                urls, options = list(map(server.url, names[:served])), server.storage_options
                 cases = partial(server_cases, name, server, scratch)
                 yield from compare(cases, urls, scratch, rounds, wanted, server.url("spare"), storage_options=options)
 
@@ -204,6 +205,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=list(SIZES), help=", ".join(SIZES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--latency", type=int, default=2, help="milliseconds a round trip")
+    parser.add_argument("--files", type=int, help="how many, of each size")
     parser.add_argument("--only", default="", help="the ways in whose name holds this")
     arguments = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
