@@ -156,6 +156,9 @@ def test_a_copy_that_is_no_longer_asked_for_is_let_go(cached, cache, monkeypatch
             file.fileno()
         held.append(len(copies()))
     assert held == [0, 1]
+    if not (child := os.fork()):
+        os._exit(len(copies()))
+    assert os.waitpid(child, 0)[1] == 0
     until(lambda: not copies())
 
 
@@ -305,6 +308,28 @@ def test_uninstall_leaves_a_later_wrapper_and_no_import_hook(cached):
         assert open(os.path.join(sys.argv[1], "a")).read() == "data" and not steadyfs.stats()["misses"]
     """
     python(script, write(cached / "a", b"data").parent)
+
+
+def test_an_earlier_wrapper_of_open_goes_on_working(cached, tmp_path):
+    script = """
+        import builtins, io
+        real, seen = open, []
+        builtins.open = lambda path, *args, **options: seen.append(path) or real(path, *args, **options)
+        steadyfs.install(os.path.dirname(sys.argv[1]))
+        assert [opener(path).read() for opener in (open, io.open) for path in sys.argv[1:]] == ["in", "out"] * 2
+        assert sys.argv[2] in seen and steadyfs.stats()["hits"] == 1
+    """
+    python(script, write(cached / "a", b"in"), write(tmp_path / "b", b"out"))
+
+
+def test_functions_that_were_stored_beforehand_can_be_pickled(cached):
+    stored = [open, Image.open, os.path.isfile, os.path.lexists, os.walk, os.stat, glob.iglob]
+    before = pickle.dumps(stored)
+    steadyfs.install(cached)
+    meanwhile = pickle.dumps(stored)
+    assert pickle.loads(meanwhile) == stored
+    steadyfs.uninstall()
+    assert pickle.loads(meanwhile) == stored and pickle.dumps(stored) == before
 
 
 def test_an_entry_asks_for_its_attributes_once(root, mount):

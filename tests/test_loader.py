@@ -275,9 +275,11 @@ def test_skip_corrupt_where_the_data_set_calls_pillow_itself(images, batch_size)
                 image.convert("RGB" if index < 8 else "RGBA").save(io.BytesIO(), "JPEG")
             return index
 
-    for name in ("0000.png", "0001.png"):
-        write(images / name, encoded(picture())[:-500])
-    assert len(list(DataLoader(Plain(images, 8), batch_size, skip_corrupt=2))) == 8 // (batch_size or 1)
+    for number, kind in enumerate(["PNG", "JPEG", "WEBP", "BMP", "PPM"]):
+        whole = encoded(picture(), kind)
+        write(images / "0000.png", whole[: len(whole) // 2])
+        write(images / "0001.png", whole[: 5 * number + 10])
+        assert len(list(DataLoader(Plain(images, 8), batch_size, skip_corrupt=2))) == 8 // (batch_size or 1)
     with pytest.raises(OSError, match="cannot write mode RGBA"):
         list(DataLoader(Plain(images, 9), batch_size, skip_corrupt=5))
     (images / "0002.png").unlink()

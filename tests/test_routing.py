@@ -123,6 +123,17 @@ def test_two_exports_bound_to_one_path_do_not_share_entries(mount, source, tmp_p
     assert steadyfs.stats()["hits"] == 2
 
 
+def test_one_file_that_is_bound_from_a_mount(mount, source, tmp_path):
+    point = write(tmp_path / "labels.csv", b"")
+    if subprocess.run(["mount", "--bind", mount.path / write(source / "a", b"data").name, point]).returncode:
+        pytest.skip("a bind mount needs root")
+    try:
+        assert steadyfs.filesystem().size(point) == 4 and steadyfs.prewarm(point).fetched == 1
+        assert steadyfs.read_bytes(point) == b"data" and steadyfs.stats()["hits"] == 1
+    finally:
+        subprocess.run(["umount", "--lazy", point], check=True)
+
+
 def test_use_cache_false_keeps_retries_and_stores_nothing(mount, source, cache):
     steadyfs.configure(mounts={mount.path: {"use_cache": False}})
     write(source / "a", b"data")

@@ -52,7 +52,8 @@ def sweep_source(mount, cache, for_good, code):
     files = {name: rng.randbytes(size) for name, size in [("small", 9 * KB), ("parts", 300 * KB), ("blocks", 700 * KB)]}
     for name, data in files.items():
         write(mount.source / name, data)
-    for nth in itertools.count(1):
+    nth = 1
+    while True:
         fresh(cache, **IMPATIENT if for_good else PATIENT)
         mount.reset_counters()
         mount.set(error_errno=code, fail_from=nth, fail_count=10**9 if for_good else 1)
@@ -60,6 +61,9 @@ def sweep_source(mount, cache, for_good, code):
             visit(mount.path, files)
         except steadyfs.SourceUnavailableError:
             assert for_good
+            if mount.counters()["trips"] < nth:  # a busy machine wore out its patience before any fault
+                assert_nothing_left()
+                continue
         reached = mount.counters()["trips"] >= nth
         mount.set(fail_from=0, fail_count=0)
         assert_nothing_left()
@@ -68,6 +72,7 @@ def sweep_source(mount, cache, for_good, code):
         visit(mount.path, files)
         if not reached:
             return nth
+        nth += 1
 
 
 @pytest.mark.parametrize(("for_good", "code"), [(False, "EREMOTEIO"), (False, "ESTALE"), (True, "EREMOTEIO")])

@@ -345,6 +345,7 @@ def test_fetches_and_checks_from_a_distant_server_overlap_up_to_max_open(server,
     server.proxy.set(latency_us=100_000)
     for _ in ("fetched", "checked"):
         assert steadyfs.filesystem().cat(list(files)) == files
+    assert steadyfs.filesystem().sizes(files) == [100] * len(files)
     assert max_open * 0.8 < server.proxy.counters()["connections"] <= max_open + 2  # and probes
 
 
@@ -400,6 +401,27 @@ def test_info_tells_one_version_from_another(server):
         server.put("described", data, age)
         sums.add(fs.checksum(url))
     assert len(sums) == 2 and abs(fs.modified(url).timestamp() - time.time()) < 60
+
+
+@only("s3", "sftp")
+@pytest.mark.parametrize("name", ["what?.txt", "what?x=1", "what#1", "wh\tat", "what::x"])
+def test_names_are_literal_also_in_a_first_request(server, name):
+    server.put("literal/what", b"another file", OLD)
+    server.put(f"literal/{name}", name.encode(), OLD)
+    assert [steadyfs.read_bytes(server.url(f"literal/{name}")) for _ in range(2)] == [name.encode()] * 2
+    assert steadyfs.filesystem().size(server.url(f"literal/{name}")) == len(name)
+    assert steadyfs.read_bytes(server.url("literal/what")) == b"another file"
+
+
+@only("s3")
+def test_a_version_id_is_obeyed_whatever_was_read_first(server):
+    client = server._client
+    client.create_bucket(Bucket="versions")
+    client.put_bucket_versioning(Bucket="versions", VersioningConfiguration={"Status": "Enabled"})
+    old, _ = (client.put_object(Bucket="versions", Key="a", Body=data)["VersionId"] for data in (b"old", b"newer"))
+    urls = ["s3://versions/a", f"s3://versions/a?versionId={old}"]
+    assert list(map(steadyfs.read_bytes, urls * 2)) == [b"newer", b"old"] * 2
+    assert steadyfs.filesystem().sizes(urls) == [5, 3]
 
 
 @only("sftp")

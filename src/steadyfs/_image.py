@@ -89,7 +89,7 @@ class _Origin(NamedTuple):
         return CorruptImageError(f"{printable(reason)}: '{printable(name)}'. {advice}")
 
 
-def _is_bad_data(error: Exception) -> bool:
+def is_bad_data(error: Exception) -> bool:
     closed = isinstance(error, ValueError) and "closed" in str(error)
     return not closed and not (isinstance(error, OSError) and error.errno is not None)
 
@@ -134,7 +134,7 @@ def _open_file_object(file: IO[bytes], formats: Formats, target: Target | None) 
 
 
 def _after_failed_open(error: BaseException, origin: _Origin) -> ImageFile.ImageFile:
-    if not isinstance(error, _DECODE_ERRORS) or not _is_bad_data(error):
+    if not isinstance(error, _DECODE_ERRORS) or not is_bad_data(error):
         raise error
     if origin.can_read_again():
         return _open(origin._replace(last_chance=True))
@@ -213,7 +213,7 @@ def _recovering(method: Callable[..., Any]) -> Any:
                 except _DECODE_ERRORS as error:
                     past_the_end = isinstance(error, EOFError) and method.__name__ == "seek"
                     misused = isinstance(error, RuntimeError) and "directly after open" in str(error)
-                    if past_the_end or misused or not _is_bad_data(error):
+                    if past_the_end or misused or not is_bad_data(error):
                         raise
                     if not origin.can_read_again():
                         raise origin.corrupt(error) from error

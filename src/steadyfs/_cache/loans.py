@@ -50,6 +50,10 @@ class Loans:
         self._note(content, kept)
         return real_open(f"{_OPEN_FILES}/{kept.fd}", "rb", buffering=0)
 
+    def disown(self) -> None:
+        """In a forked child, where nothing would ever let go of the parent's copies."""
+        self._recent = TTLCache(_MOST_KEPT, _KEPT_FOR)
+
     def _note(self, content: object, kept: Descriptor | None) -> None:
         with self._lock:
             if content is not None:

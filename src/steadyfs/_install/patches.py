@@ -19,6 +19,7 @@ from typing import Any
 from PIL import Image
 
 from .calls import Calls, reraising
+from .originals import home_for
 from .roots import Roots
 
 _LOADER_MODULE = "torch.utils.data.dataloader"
@@ -57,8 +58,12 @@ class Patches:
         self._rebound: list[tuple[dict[Any, Any], Any, Any, Any]] = []
         self._roots = Roots(roots)
         calls = Calls(self._roots)
+        is_wrapped = builtins.open is not io.open
         self._function(builtins, "open", calls.open)
-        self._set(io, "open", builtins.open)
+        if is_wrapped:  # the wrapper calls the real one, whose stand-in must not lead back to the wrapper
+            self._function(io, "open", calls.open)
+        else:
+            self._set(io, "open", builtins.open)
         self._function(Image, "open", calls.open_image)
         for name in ("stat", "lstat", "access", "listdir", "scandir"):
             self._function(os, name, getattr(calls, name))
@@ -84,7 +89,7 @@ class Patches:
             sys.meta_path.remove(self._finder)
         self._roots.clear()
         for owner, name, original, stand_in in reversed(self._replaced):
-            if vars(owner).get(name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
+            if getattr(owner, name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
                 setattr(owner, name, original)
             for capability in _CAPABILITIES:
                 capability.discard(stand_in)
@@ -110,6 +115,9 @@ class Patches:
             if original in capability:
                 capability.add(stand_in)
         self._set(module, name, stand_in)
+        if home := home_for(original, module, name):
+            self._replaced.append((original, "__module__", original.__module__, home))
+            original.__module__ = home
 
     def _set(self, owner: Any, name: str, stand_in: Any) -> None:
         self._replaced.append((owner, name, vars(owner).get(name, getattr(owner, name)), stand_in))

@@ -275,7 +275,7 @@ class Lane:
         return _Outcome(len(content), hit, kept, sound=sound)
 
     def _look(self, file: _File, call: Call[Any]) -> _Outcome:
-        info = file.source.backend.info(call, True)
+        info = file.source.info(call, True)
         if info["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, "")
         return _Outcome(info["size"] or 0, self._owner.reader.has_entry(file.target), True)

@@ -109,6 +109,8 @@ def _patiently(action: Callable[[], T], what: str) -> T:
 def _start_afresh() -> None:
     global _current, _before, _forked, _lock
     _inherited.append(_current)
+    for parents in filter(None, [_current, _before]):
+        parents.loans.disown()
     _current, _before, _forked, _lock = None, _current or _before, True, threading.RLock()
 
 

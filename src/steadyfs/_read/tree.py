@@ -43,7 +43,7 @@ class Pending:
 
 def ask_info(target: Target, follow: bool = True) -> Pending:
     local = stat if follow else lstat
-    return Pending(target, lambda source, call: source.backend.info(call, follow), lambda path: describe(local(path)))
+    return Pending(target, lambda source, call: source.info(call, follow), lambda path: describe(local(path)))
 
 
 def ask_listing(target: Target) -> Pending:

@@ -70,7 +70,7 @@ def token(*parts: object) -> int:
 class Backend(ABC):
     #: Background calls at once in one process.
     width = 64
-    #: Whether a check holds a file open, and so needs a slot.
+    #: Whether asking about a file holds it, or a connection, open, and so needs a slot.
     check_opens = False
     #: Whether "not found" is worth a second look.
     loses_files = False

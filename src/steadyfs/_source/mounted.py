@@ -90,8 +90,10 @@ class Mounted(Backend):
     def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
         self._unstick(call)
         is_root = call.path == self._mount.point
-        # Only with a final slash does stat make an automount appear.
-        found = stat(os.path.join(call.path, "")) if is_root else stat(call.path) if follow else lstat(call.path)
+        if is_root and self._table.has_dropped(self._mount):
+            with contextlib.suppress(OSError):
+                stat(os.path.join(call.path, ""))  # only with a final slash does it bring an automount back
+        found = stat(call.path) if follow else lstat(call.path)
         if self._mount.fuse and self._ask and _may_be_clipped(attributes.of(found)):
             size = attributes.from_server(call.path).size
             found = stat(call.path)

@@ -147,6 +147,10 @@ class Source:
             self.counters[BYTES_FROM_SOURCE] += len(data) if isinstance(data, bytes) else fetched.version.size
         return fetched
 
+    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
+        backend = self.backend
+        return self._in_slot(call, backend.info, follow) if backend.check_opens else backend.info(call, follow)
+
     def listing(self, call: Call[Any]) -> Listing:
         return self._in_slot(call, self.backend.listing)
 

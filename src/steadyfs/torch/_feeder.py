@@ -1,6 +1,7 @@
 """In each worker: builds a batch as torch would, while the files of the coming samples are fetched."""
 
 import itertools
+import re
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,13 +11,15 @@ from PIL import UnidentifiedImageError
 from torch.utils import data
 
 from .._base.text import printable
+from .._image import is_bad_data
 from .._read.routes import Target
 from . import _explain
 from ._orders import Order, members
 from ._paths import PathFinder
 from ._plan import Plan
 
-_MAYBE_CORRUPT = (OSError, SyntaxError)
+_MAYBE_CORRUPT = (OSError, SyntaxError, ValueError)
+_DECODING = re.compile(r"PIL\.(Image\.open|(ImageFile|\w+ImagePlugin)\.load)")
 
 
 class Feeder:
@@ -116,13 +119,10 @@ class Feeder:
 
 
 def _is_corrupt(error: Exception) -> bool:
-    """Where the data set calls Pillow itself, a truncated file is a plain OSError, with no errno, from its `load`."""
-    frames = (
-        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    return isinstance(error, UnidentifiedImageError) or (
-        getattr(error, "errno", None) is None and ("PIL.ImageFile", "load") in frames
-    )
+    """Where the data set calls Pillow itself, bad data is a plain error from within its `open` or a `load`."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    calls = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames)
+    return isinstance(error, UnidentifiedImageError) or (is_bad_data(error) and any(map(_DECODING.fullmatch, calls)))
 
 
 def _reads_in_batches(dataset: Any) -> bool:

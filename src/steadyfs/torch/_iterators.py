@@ -15,7 +15,6 @@ from PIL import Image
 from torch.utils import data
 from torch.utils.data import dataloader
 
-from .. import _image  # noqa: F401 (imported once, and not by every worker of every epoch)
 from .._base.job import log
 from .._base.threads import start_thread
 from .._read import process

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Coroutine, Iterator, Mapping
 from datetime import datetime
 from time import monotonic
@@ -15,7 +16,7 @@ from fsspec.asyn import get_loop
 from .. import faults
 from ..backend import Backend, Fetched, Item, Listing, ServerClock, Span, Spool, Version, token
 from ..call import Call, Cancelled
-from . import errors, is_chain
+from . import errors, is_chain, is_tuned
 from .body import UNKNOWN, Body
 
 T = TypeVar("T")
@@ -117,7 +118,13 @@ class AnyStore(Backend):
                 yield chunk
 
     def connect(self, call: Call[Any], **options: Any) -> Any:
-        fs, _ = fsspec.url_to_fs(call.path, skip_instance_cache=True, **{**options, **self.options})
+        options = {**options, **self.options, "skip_instance_cache": True}
+        if is_chain(call.path):
+            fs, _ = fsspec.url_to_fs(call.path, **options)
+        else:  # which url_to_fs would take for a chain if it held `::`
+            protocol = call.path.partition(":")[0]
+            kind, nested = fsspec.get_filesystem_class(protocol), options.pop(protocol, {})
+            fs = kind(**{**options, **nested, **kind._get_kwargs_from_urls(_without_name(call.path)[0])})
         fs.dircache.use_listings_cache = False
         return fs
 
@@ -135,7 +142,9 @@ class AnyStore(Backend):
         chain = is_chain(call.path)
         keep = False
         try:
-            yield fs, fs._strip_protocol(call.path.partition("::")[0] if chain else call.path)
+            url, name = (call.path.partition("::")[0], "") if chain else _without_name(call.path)
+            path = fs._strip_protocol(url)
+            yield fs, path[:-1] + name if name else path
             keep = not chain
         except Exception as error:
             keep = not chain and faults.is_missing(self.translate(error, call))
@@ -145,6 +154,15 @@ class AnyStore(Backend):
                 self._idle.append(fs)
             else:
                 self.disconnect(fs)
+
+
+def _without_name(url: str) -> tuple[str, str]:
+    """fsspec parses some URLs as web addresses, and so reads `what` for `what?.txt`. Such a path is taken out, and
+    one letter put in its place. Only on a protocol that we do not know may `?key=value` be an option."""
+    found = re.fullmatch(r"([^:]+://[^/]*/)(.*[?#\t\r\n].*?)/*", url, re.S)
+    if found is None or (not is_tuned(url) and re.search(r"\?.*=", url)):
+        return url, ""
+    return found[1] + "_", found[2]
 
 
 def item(info: Mapping[str, Any]) -> Item:

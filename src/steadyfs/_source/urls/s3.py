@@ -23,6 +23,7 @@ class S3Store(replies.ReplyingStore):
         fs = super().connect(call)
         fs.config_kwargs = {**_CLIENT, **fs.config_kwargs}
         fs.retries = 1
+        fs.version_aware = True  # or `?versionId=` would be dropped
         return fs
 
     def check(self, call: Call[Any]) -> int:

@@ -31,10 +31,8 @@ class WebStore(replies.ReplyingStore):
 
     def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
         version, reply = wait_for(self._peek(self.client(call), call.path), call)
-        size, kind = (
-            None if version.size == UNKNOWN else version.size,
-            "directory" if reply.url.path.endswith("/") else "file",
-        )
+        size = None if version.size == UNKNOWN else version.size
+        kind = "directory" if reply.url.path.endswith("/") else "file"
         marks = {"ETag": reply.headers.get("ETag"), "mtime": _time(reply, "Last-Modified")}
         return {"type": kind, "size": size, **{name: mark for name, mark in marks.items() if mark}}
 
