@@ -143,6 +143,7 @@ def test_watch_as_text_in_a_log():
     with subprocess.Popen([sys.executable, "-m", "steadyfs", "status", "--watch"], stdout=-1, text=True) as watching:
         lines = [watching.stdout.readline() for _ in range(8)]
         watching.send_signal(signal.SIGINT)
+        watching.communicate()
     assert [line[:4] for line in lines[::4]] == ["--- "] * 2 and watching.returncode == 130
 
 
