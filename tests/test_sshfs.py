@@ -69,7 +69,7 @@ def test_an_outage_serves_the_cache_and_other_reads_wait(server, point, warned, 
         try:
             waiting = pool.submit(steadyfs.read_bytes, point / "other")
             assert steadyfs.read_bytes(point / "known") == b"known"
-            assert not waiting.done() and "fuse.sshfs" in warned()[0]
+            assert not waiting.done() and "fuse.sshfs" in until(warned)[0]
         finally:
             server.proxy.heal()
         assert waiting.result(30) == b"other"

@@ -78,7 +78,7 @@ def test_an_outage_after_it_has_expired(export, point, warned, pause):
             waiting = pool.submit(steadyfs.read_bytes, point / export.name / other)
             assert pool.submit(steadyfs.read_bytes, point / export.name / known).result(10) == known_data
             time.sleep(5)
-            assert not waiting.done() and str(point) in warned()[0]
+            assert not waiting.done() and str(point) in until(warned)[0]
         finally:
             outage("off")
         assert waiting.result(60) == other_data
