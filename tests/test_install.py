@@ -2,6 +2,7 @@
 
 import builtins
 import bz2
+import functools
 import glob
 import io
 import json
@@ -13,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import tempfile
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from os import walk as walk_imported_early
@@ -28,12 +30,17 @@ from .support import MB, command, encoded, free_port, picture, posix_only, pytho
 
 
 @pytest.fixture
-def root(mount, source):
+def tree(source):
     for name in ("a.txt", "sub/b.txt", "sub/deep/c.txt"):
         write(source / name, name.encode())
     write(source / "a.png", encoded(picture()))
     (source / "link").symlink_to("sub")
     (source / "dangling").symlink_to("nowhere")
+    return source
+
+
+@pytest.fixture
+def root(mount, tree):
     steadyfs.install(mount.path)
     return mount.path
 
@@ -56,6 +63,24 @@ def closing(file):
         return file.read()
 
 
+def kinds(path):
+    """Of a Path, or of its `info`."""
+    return path.exists(), path.is_dir(), path.is_file(), path.is_symlink()
+
+
+def kinds_without_following(path):
+    return [test(follow_symlinks=False) for test in (path.exists, path.is_dir, path.is_file)]
+
+
+def copied(folder, **options):
+    """What Path.copy makes of it."""
+    copy = folder.copy(tempfile.mkdtemp(dir=".") + "/copy", **options)
+    paths = sorted(copy.rglob("*"))
+    return [(path.relative_to(copy), path.is_symlink(), path.is_file() and path.read_bytes()) for path in paths]
+
+
+NAMES = ("", "a.txt", "link", "dangling", "none", "a.txt/x")
+PATTERNS = ("*", "*/", "**", "**/*.txt", "*/b.txt", "*/none", "sub/../*.txt", "sub/deep/c.txt", "dangling", "none/*")
 QUESTIONS = [
     lambda root: [closing(open(root / "a.txt", mode)) for mode in ("r", "rb")],  # noqa: SIM115
     lambda root: closing(io.open(file=os.fsencode(root / "a.txt"), mode="rb", buffering=0)),  # noqa: UP020, SIM115
@@ -70,21 +95,67 @@ QUESTIONS = [
         sorted(root.rglob("c*")),
     ],
     lambda root: [
-        [test(root / name) for name in ("", "a.txt", "link", "dangling", "none", "a.txt/x")]
+        [test(root / name) for name in NAMES]
         for test in (os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.path.islink, Path.exists)
     ],
     lambda root: [os.stat(root / "link").st_mode, os.lstat(root / "link").st_mode, os.path.getsize(root / "a.txt")],
     lambda root: [os.access(root / name, mode) for name in ("a.txt", "none") for mode in (os.F_OK, os.R_OK)],
     lambda root: [Image.open(root / "a.png").tobytes(), Image.open(root / "a.png").filename],
+    lambda root: [sorted(root.glob(pattern)) for pattern in PATTERNS],
+    lambda root: [sorted(root.rglob(pattern)) for pattern in ("*", "*/", "b.txt", "deep/*")],
+    lambda root: [sorted(glob.glob(pattern, root_dir=root, recursive=True)) for pattern in PATTERNS],
+    lambda root: [kinds(root / name) for name in NAMES],
+    # These names reach the mount through no listing, so each is a chance for a fault.
+    lambda root: [list(root.glob("sub/deep/c.txt")) for _ in range(20)],
 ]
+if sys.version_info >= (3, 12):
+    QUESTIONS += [
+        lambda root: sorted((top, sorted(a), sorted(b)) for top, a, b in root.walk()),
+        lambda root: sorted(top for top, _, _ in root.walk(top_down=False, follow_symlinks=True)),
+        lambda root: sorted(root.glob("SUB/*.TXT", case_sensitive=False)),
+    ]
+if sys.version_info >= (3, 13):
+    QUESTIONS += [
+        lambda root: sorted(root.rglob("*.txt", recurse_symlinks=True)),
+        lambda root: [kinds_without_following(root / name) for name in NAMES],
+    ]
+if sys.version_info >= (3, 14):
+    QUESTIONS += [
+        lambda root: [(kinds(path.info), kinds_without_following(path.info)) for path in map(root.joinpath, NAMES)],
+        lambda root: [(kinds(path.info), kinds_without_following(path.info)) for path in sorted(root.iterdir())],
+        lambda root: [copied(root / "link"), copied(root / "sub", follow_symlinks=False)],
+    ]
 
 
 @pytest.mark.parametrize("ask", QUESTIONS)
-def test_answers_through_faults_equal_those_of_the_disk(root, mount, source, ask):
-    expected = repr(ask(source))
+def test_answers_outside_a_root_and_through_faults_inside_it_equal_plain_pythons(tree, mount, ask):
+    expected = repr(ask(tree))
+    steadyfs.install(mount.path)
+    assert repr(ask(tree)) == expected
     mount.set(error_ppm=200_000)
     for _ in range(3):
-        assert repr(ask(root)).replace(str(root), str(source)) == expected
+        assert repr(ask(mount.path)).replace(str(mount.path), str(tree)) == expected
+
+
+def test_a_function_of_the_globber_is_not_replaced_for_its_name_alone(cached, monkeypatch):
+    class Globber:
+        scandir = lstat = lexists = staticmethod(lambda path: "its own")
+
+    monkeypatch.setattr(glob, "_StringGlobber", Globber, raising=False)
+    steadyfs.install(cached)
+    assert [Globber.scandir("."), Globber.lstat("."), Globber.lexists(".")] == ["its own"] * 3
+
+
+def test_globbing_survives_faults_after_an_earlier_wrapper_of_scandir(tree, mount):
+    script = """
+        import pathlib
+        real = os.scandir
+        os.scandir = lambda path: real(path)
+        steadyfs.install(sys.argv[1])
+        assert all(len(list(pathlib.Path(sys.argv[1]).rglob("*.txt"))) == 3 for _ in range(20))
+    """
+    mount.set(error_ppm=200_000)
+    python(script, mount.path)
 
 
 def test_numpy_gets_a_real_descriptor(root, mount, source):
@@ -213,6 +284,40 @@ def test_an_outage_is_an_error_and_never_false_or_fewer_files(root, mount, knobs
         list(os.walk.__wrapped__(root))  # as from a reference that `install` cannot reach
 
 
+def test_no_glob_and_no_method_of_a_path_hides_an_outage(root, mount):
+    file = root / "a.txt"
+    questions = {
+        "glob": lambda: list(root.glob("*")),
+        "glob for a name": lambda: list(root.glob("a.txt")),
+        "rglob": lambda: list(root.rglob("*")),
+        "iterdir": lambda: list(root.iterdir()),
+        "glob.glob from **": lambda: glob.glob("**/*.txt", root_dir=root, recursive=True),
+    }
+    for name in ("exists", "is_dir", "is_file", "is_symlink", "is_fifo", "is_socket", "is_block_device"):
+        questions[name] = getattr(file, name)
+    if sys.version_info >= (3, 12):
+        questions["walk"] = lambda: list(root.walk())
+    if sys.version_info >= (3, 13):
+        for name in ("exists", "is_dir", "is_file"):
+            questions[f"{name} without following"] = functools.partial(getattr(file, name), follow_symlinks=False)
+    if sys.version_info >= (3, 14):
+        for name in ("exists", "is_dir", "is_file", "is_symlink"):
+            questions[f"info.{name}"] = getattr(file.info, name)
+        questions["info.exists of a listed path"] = next(path for path in root.iterdir() if path == file).info.exists
+        questions["copy"] = lambda: (root / "sub").copy("copy")
+    steadyfs.configure(timeout=0.2, give_up_after=0.4)
+    mount.set(error_ppm=1_000_000)
+    wrong = {}
+    for name, ask in questions.items():
+        try:
+            wrong[name] = ask()
+        except steadyfs.SourceUnavailableError:
+            pass
+        except RuntimeError as error:
+            wrong[name] = error
+    assert wrong == {}
+
+
 def test_writes_and_other_paths_are_untouched(cached, tmp_path):
     steadyfs.install(cached)
     outside = write(tmp_path / "source2" / "a", b"")
@@ -236,7 +341,8 @@ def test_writes_and_other_paths_are_untouched(cached, tmp_path):
 
 def test_uninstall_restores_everything(source):
     def snapshot():
-        owners = (builtins, io, os, os.path, glob, Path, Image)
+        globber, info = getattr(glob, "_StringGlobber", object), type(getattr(Path(), "info", None))
+        owners = (builtins, io, os, os.path, glob, globber, Path, info, Image)
         return [dict(vars(owner)) for owner in owners], set(os.supports_fd), list(sys.meta_path)
 
     steadyfs.install(source), steadyfs.uninstall()  # imports what it needs
@@ -332,6 +438,16 @@ def test_functions_that_were_stored_beforehand_can_be_pickled(cached):
     assert pickle.loads(meanwhile) == stored and pickle.dumps(stored) == before
 
 
+def test_methods_of_path_can_be_pickled_whenever_they_were_stored(cached):
+    stored = [Path.glob, Path.is_file]
+    before = pickle.dumps(stored)
+    steadyfs.install(cached)
+    both = [*stored, Path.glob, Path.is_file]
+    assert pickle.loads(pickle.dumps(both)) == both
+    steadyfs.uninstall()
+    assert pickle.dumps(stored) == before
+
+
 def test_an_entry_asks_for_its_attributes_once(root, mount):
     entry = next(entry for entry in os.scandir(root) if entry.name == "a.txt")
     first = entry.stat()
@@ -371,6 +487,7 @@ UNMODIFIED = """
 """
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("kind", ["folder", "coco", "voc"])
 def test_an_unmodified_torchvision_script(mount, source, tmp_path, kind):
     pytest.importorskip("torchvision"), pytest.importorskip("pycocotools")
@@ -397,6 +514,7 @@ def test_an_unmodified_torchvision_script(mount, source, tmp_path, kind):
     assert mount.counters()["faults"] > 10
 
 
+@pytest.mark.torch
 def test_run_reaches_the_ranks_of_torchrun(cached, tmp_path):
     pytest.importorskip("torch")
 

@@ -6,6 +6,7 @@ import re
 import stat as modes
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from .. import _files, _image
@@ -18,7 +19,8 @@ from .roots import Roots
 
 # These catch every OSError, and answer False or leave files out.
 _SWALLOWING_MODULES = ("os", "glob", "genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local", "pathlib._abc")
-_SWALLOWING = re.compile(r"_?f?walk|_iter\w+|_?select\w+|l?exists|is(file|dir|link|mount)")
+_SWALLOWING = re.compile(r"_?f?walk|_iter\w+|_?select\w+|_?scandir|l?exists|is(file|dir|link|mount)")
+_is_answering = ContextVar("is_answering", default=False)
 
 
 class Outage(RuntimeError):
@@ -104,9 +106,21 @@ def _unswallowed(action: Callable[[], Any]) -> Any:
         return action()
     except SourceUnavailableError as error:
         caller = sys._getframe(2)
-        if caller.f_globals.get("__name__") in _SWALLOWING_MODULES and _SWALLOWING.fullmatch(caller.f_code.co_name):
+        module, function = caller.f_globals.get("__name__"), caller.f_code.co_name
+        if _is_answering.get() or (module in _SWALLOWING_MODULES and _SWALLOWING.fullmatch(function)):
             raise Outage(*error.args[-1:]) from error
         raise
+
+
+def answering(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that catches every OSError, and lets an outage through it."""
+    before = _is_answering.set(True)
+    try:
+        return original(*args, **kwargs)
+    except Outage as outage:
+        raise outage.__cause__ or outage from None
+    finally:
+        _is_answering.reset(before)
 
 
 def reraising(original: Callable[..., Iterator[Any]], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -118,7 +132,7 @@ def reraising(original: Callable[..., Iterator[Any]], /, *args: Any, **kwargs: A
         except Outage as outage:
             raise outage.__cause__ or outage from None
 
-    return results(original(*args, **kwargs))
+    return results(answering(original, *args, **kwargs))  # iglob looks for its first result at once
 
 
 class _Entry:

@@ -13,12 +13,12 @@ import stat as modes
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from PIL import Image
 
-from .calls import Calls, reraising
+from .calls import Calls, answering, reraising
 from .originals import home_for
 from .roots import Roots
 
@@ -30,6 +30,9 @@ _TESTS = {
     "isdir": (True, modes.S_IFDIR),
     "islink": (False, modes.S_IFLNK),
 }
+# From Python 3.14 on, these methods of a Path, or of its `info`, answer False after any OSError.
+_PATH_TESTS = ("is_dir", "is_file", "is_block_device", "is_char_device", "is_fifo", "is_socket")
+_INFO_TESTS = ("exists", "is_dir", "is_file", "is_symlink")
 # Imports and steadyfs itself need the real functions.
 _LEFT_ALONE = ("posix", "nt", "_io", "steadyfs")
 # shutil looks functions up in these to learn what they support.
@@ -71,12 +74,12 @@ class Patches:
             self._function(os.path, name, functools.partial(calls.test, follow, kind))
         self._function(os, "walk", reraising)
         self._function(glob, "iglob", reraising)
-        for name in ("glob", "rglob", "walk"):
-            if method := getattr(pathlib.Path, name, None):
-                self._set(pathlib.Path, name, _as_method(method))
-        for name in ("scandir", "lstat"):  # Python 3.13's Path.glob took these when it was imported
-            if name in vars(globber := getattr(glob, "_StringGlobber", object)):
-                self._set(globber, name, getattr(os, name))
+        self._methods(pathlib.Path, ("glob", "rglob", "walk"), reraising)
+        if sys.version_info >= (3, 14):
+            self._methods(pathlib.Path, _PATH_TESTS, answering)
+            self._methods(type(pathlib.Path().info), _INFO_TESTS, answering)
+            self._methods(getattr(pathlib, "DirEntryInfo", object), _INFO_TESTS, answering)  # only in 3.14
+        self._rebind_globber()
         self._rebind()
         self._finder = _WhenImported(_LOADER_MODULE, self._patch_loader)
         if _LOADER_MODULE in sys.modules:
@@ -106,6 +109,27 @@ class Patches:
                 if (stand_in := stand_ins.get(id(original), value)) is not value:
                     self._rebound.append((names, name, original, stand_in))
                     names[name] = stand_in
+
+    def _rebind_globber(self) -> None:
+        """From Python 3.13 on, Path.glob works through a class that took some functions when it was imported.
+
+        A name alone proves nothing: 3.13's `scandir` is `os.scandir`, but 3.14's is another function that calls it.
+        """
+        globber = getattr(glob, "_StringGlobber", object)
+        system = sys.modules[os.name]  # has the real function even if somebody had wrapped the one in `os`
+        for module, name in ((os, "scandir"), (os, "lstat"), (os.path, "lexists")):
+            stand_in = getattr(module, name)
+            held = getattr(globber, name, None)
+            if held is not None and held in (stand_in.__wrapped__, getattr(system, name, None)):
+                self._set(globber, name, stand_in)
+
+    def _methods(self, owner: type, names: tuple[str, ...], through: Callable[..., Any]) -> None:
+        for name in names:
+            original = getattr(owner, name, None)
+            if isinstance(original, FunctionType):
+                self._set(owner, name, _as_method(original, through))
+                # Where pickle now finds a method that was stored before `install`.
+                self._set(original, "__qualname__", f"{original.__qualname__}.__wrapped__")
 
     def _function(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(module, name)
@@ -140,8 +164,8 @@ def _namespaces() -> Iterator[dict[Any, Any]]:
         yield sys.modules["numpy.lib._datasource"]._file_openers._file_openers
 
 
-def _as_method(original: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(original)(lambda *args, **kwargs: reraising(original, *args, **kwargs))
+def _as_method(original: Callable[..., Any], through: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: through(original, *args, **kwargs))
 
 
 class _WhenImported(importlib.abc.MetaPathFinder):
