@@ -2,21 +2,23 @@
 
 A rule is a template of fixed text and fields. A field is a value that an index leads to inside the data set, such
 as `samples[i][0]` or `images[ids[i]]["file_name"]`. Rules are fitted to the paths that samples were seen to read,
-and fitted again when they turn out wrong. Only plain containers are looked into, so no code of the user's runs.
+and fitted again when they turn out wrong. Objects are read through the built-in or library class that they
+derive from, so no code of the user's runs.
 """
 
+import array
 import bisect
 import contextlib
 import itertools
-import numbers
 import operator
 import os
+import pathlib
 import re
 import sys
 import time
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,10 +28,12 @@ from torch.utils import data
 #: An index as each layer of a wrapped data set sees it.
 Keys = tuple[Any, ...]
 Getter = Callable[[Keys], Any]
+Step = Callable[[Any], Any]
 
 _MOST_FILES = 32  # of one sample, and so also the items of a row
 _MOST_OBJECTS = 500
 _MOST_FIELDS = 4000
+_KEYS_CHECKED = 64  # to check them all would take seconds for a large table
 _EXAMPLES = 6
 _EAGER_FITS = 8  # after these, each further one waits for twice as many wrong guesses
 #: Searching may take this many seconds, and this share of the time after them.
@@ -43,6 +47,7 @@ class PathFinder:
         self.is_proven = False
         self._rules: dict[int, dict[int, _Rule]] = defaultdict(dict)  # by innermost data set, and by order of reading
         self._inner: dict[int, Any] = {}
+        self._orders: dict[int, _Order] = {}  # by Subset
         self._surprises = 0
         self._began, self._searched = time.monotonic(), 0.0
 
@@ -68,7 +73,8 @@ class PathFinder:
                 self._surprises += 1
                 now = time.monotonic()
                 if self._searched < _FIRST_SECONDS + _SHARE * (now - self._began):
-                    changed |= rules.setdefault(position, _Rule()).learn(layers, keys, path)
+                    with contextlib.suppress(Exception):  # a guess must never fail a run
+                        changed |= rules.setdefault(position, _Rule()).learn(layers, keys, path)
                     self._searched += time.monotonic() - now
         if changed:
             live = [rule for group in self._rules.values() for rule in group.values() if rule.parts]
@@ -81,28 +87,41 @@ class PathFinder:
         keys = []
         try:
             while dataset is not None and len(layers) < 16:
-                index = index if type(index) is int else _plain(index)
                 layers.append(dataset)
                 keys.append(index)
-                if isinstance(dataset, data.Subset):
-                    index = dataset.indices[index]
-                    dataset = dataset.dataset
-                elif isinstance(dataset, data.ConcatDataset):
-                    part = bisect.bisect_right(dataset.cumulative_sizes, index)
-                    index -= part and dataset.cumulative_sizes[part - 1]
-                    dataset = dataset.datasets[part]
-                else:
-                    dataset = self._wrapped(dataset)
-        except (LookupError, TypeError):  # for the data set to report
+                dataset, index = self._inside(dataset, index)
+        except Exception:  # for the data set to report
             pass
         return layers, tuple(keys)
+
+    def _inside(self, dataset: Any, index: Any) -> tuple[Any, Any]:
+        """The next layer, and the index as it sees it."""
+        if issubclass(type(dataset), data.Subset):
+            own = _own_dict(dataset)
+            indices, order = dict.get(own, "indices"), self._orders.get(id(dataset))
+            if order is None or order.indices is not indices:
+                order = self._orders[id(dataset)] = _Order(indices, _indexer(indices))
+            if order.look_up:
+                return dict.get(own, "dataset"), order.look_up(_scalar(index))
+        elif issubclass(type(dataset), data.ConcatDataset):
+            own, index = _own_dict(dataset), _scalar(index)
+            ends = _sequence(dict.get(own, "cumulative_sizes"))
+            part = bisect.bisect_right(ends, index, key=_scalar)
+            start = _scalar(ends[part - 1]) if part else 0
+            return _sequence(dict.get(own, "datasets"))[part], index - start
+        return self._wrapped(dataset), index
 
     def _wrapped(self, dataset: Any) -> Any:
         """The one data set inside a wrapper, which most likely gets the same index."""
         if id(dataset) not in self._inner:
-            inner = {id(value): value for value in _attributes(dataset) if isinstance(value, data.Dataset)}
+            inner = {id(value): value for value in _attributes(dataset) if _is_a(value, data.Dataset)}
             self._inner[id(dataset)] = inner.popitem()[1] if len(inner) == 1 else None
         return self._inner[id(dataset)]
+
+
+class _Order(NamedTuple):
+    indices: Any
+    look_up: Step | None
 
 
 class _Rule:
@@ -145,7 +164,7 @@ class _Field(NamedTuple):
     get: Getter
     values: list[Any]  # one for each example
 
-    def then(self, step: Callable[[Any], Any]) -> "_Field | None":
+    def then(self, step: Step) -> "_Field | None":
         get = self.get
         try:
             return _Field(lambda keys: step(get(keys)), [step(value) for value in self.values])
@@ -159,39 +178,170 @@ def _fit(layers: list[Any], examples: list[tuple[Keys, str]]) -> list[str | Gett
     direct: list[_Field] = []
     for layer in reversed(range(min(len(keys) for keys, _ in examples))):
         index = _Field(operator.itemgetter(layer), [keys[layer] for keys, _ in examples])
-        direct += [*_look_up([index], tables), *_scalars(index)]
+        if key := index.then(_key):
+            direct += _look_up([key], tables)
+        direct += _scalars(index)
     # One look-up explains most data sets. Others keep a list of ids, and look each up in a table.
     return _template(direct, paths) or _template([*direct, *_look_up(direct, tables)], paths)
+
+
+# Reading an object without running its code
+#
+# Nearly anything done to an object can reach a method of the user's. `isinstance` asks it for `__class__`, and to hash
+# a class, compare it or get its attributes asks its metaclass. So does `issubclass`, but only with an abstract base.
+
+_bases: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+_members: Callable[[type], dict[str, Any]] = vars(type)["__dict__"].__get__
+
+
+def _is_a(value: Any, *kinds: Any) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def _loaded(module: str, name: str) -> Any:
+    """A class of an optional library. Until that is imported, nothing is an instance of it."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _method(value: Any, name: str) -> Any:
+    return next(_members(kind)[name] for kind in _bases(type(value)) if name in _members(kind))
+
+
+def _is_built_in(value: Any, method: str) -> bool:
+    return type(_method(value, method)) is types.WrapperDescriptorType
+
+
+def _own_dict(value: Any) -> Any:
+    for kind in _bases(type(value)):
+        reader = _members(kind).get("__dict__")
+        if type(reader) is types.GetSetDescriptorType or type(reader) is types.MemberDescriptorType:
+            return reader.__get__(value)
+    return {}
+
+
+def _attribute_steps(value: Any) -> list[Step]:
+    """A way to read each attribute that is stored, in this object and in others like it."""
+    if _is_a(value, type, types.ModuleType, types.FunctionType, torch.nn.Module):
+        return []
+    steps: list[Step] = [partial(_stored, name) for name in dict.keys(_own_dict(value)) if type(name) is str]
+    for members in map(_members, _bases(type(value))):
+        if "__slots__" in members:
+            steps += [slot.__get__ for slot in members.values() if type(slot) is types.MemberDescriptorType]
+    return steps
+
+
+def _stored(name: str, value: Any) -> Any:
+    return dict.get(_own_dict(value), name)
+
+
+def _attributes(value: Any) -> Iterator[Any]:
+    for step in _attribute_steps(value):
+        with contextlib.suppress(AttributeError):  # an empty slot
+            yield step(value)
+
+
+def _scalar(value: Any) -> Any:
+    """The plain `str` or `int` that a value stands for. Raises TypeError if there is none."""
+    kind = type(value)
+    if kind is str or kind is int:
+        return value
+    if kind is pathlib.PosixPath or kind is pathlib.WindowsPath or kind is os.DirEntry:
+        return os.fsdecode(value)
+    if issubclass(kind, str):
+        return str.__str__(value)
+    if issubclass(kind, int):
+        return int.__int__(value)
+    if issubclass(kind, bytes):
+        return os.fsdecode(bytes.__bytes__(value))
+    if issubclass(kind, _loaded("numpy", "integer")) and type(kind) is type:  # numpy hashes the class
+        return _loaded("numpy", "generic").__int__(value)
+    if issubclass(kind, torch.Tensor) and not (tensor := _plain_tensor(value)).ndim:
+        return int(tensor.item())
+    if issubclass(kind, pathlib.PurePath) and _is_built_in(value, "__getattribute__"):
+        return str(pathlib.PurePath(value))
+    raise TypeError("neither a text nor a whole number")
+
+
+def _key(index: Any) -> Any:
+    return tuple(map(_scalar, tuple.__iter__(index))) if issubclass(type(index), tuple) else _scalar(index)
+
+
+def _plain_tensor(value: Any) -> Any:
+    if type(value) is torch.Tensor:
+        return value
+    dispatches = _method(value, "__torch_dispatch__") is not torch.Tensor.__torch_dispatch__
+    if dispatches or not _is_built_in(value, "__getattribute__"):
+        raise TypeError("only its own code can read this tensor")
+    return torch.Tensor.as_subclass(value, torch.Tensor)
+
+
+def _is_from_pandas(kind: type) -> bool:
+    module = _members(kind).get("__module__")
+    return type(module) is str and module.partition(".")[0] == "pandas"
+
+
+def _plain_pandas(value: Any) -> Any:
+    """The same data under pandas' own class."""
+    kind = next(filter(_is_from_pandas, _bases(type(value))))
+    if kind is type(value):
+        return value
+    twin: Any = object.__new__(kind)
+    vars(twin).update(dict.items(_own_dict(value)))
+    return twin
+
+
+class _Items:
+    """A sequence as its built-in base class sees it."""
+
+    def __init__(self, base: Any, value: Any) -> None:
+        self._base, self._value = base, value
+
+    def __len__(self) -> Any:
+        return self._base.__len__(self._value)
+
+    def __getitem__(self, at: int) -> Any:
+        return self._base.__getitem__(self._value, at)
+
+
+def _sequence(value: Any) -> Any:
+    """The same items in something that is safe to index and measure, or None."""
+    kind = type(value)
+    if kind is list or kind is tuple or kind is range:
+        return value
+    if issubclass(kind, ndarray := _loaded("numpy", "ndarray")):
+        plain = value if kind is ndarray else ndarray.view(value, type=ndarray)
+        return plain if plain.ndim else None
+    for base in (tuple, list, deque, array.array):
+        if issubclass(kind, base):
+            return _Items(base, value)
+    if issubclass(kind, torch.Tensor):
+        plain = _plain_tensor(value)
+        return plain if plain.ndim and plain.is_cpu else None
+    return _plain_pandas(value) if issubclass(kind, _loaded("pandas", "Index")) else None
+
+
+def _have_built_in(keys: Iterable[Any], method: str) -> bool:
+    return all(_is_built_in(key, method) for key in itertools.islice(keys, _KEYS_CHECKED))
+
+
+def _indexer(value: Any) -> Step | None:
+    """A look-up by a plain key. It compares that with the stored keys, and pandas also hashes those."""
+    if (items := _sequence(value)) is not None:
+        return lambda key: items[operator.index(key)]
+    if _is_a(value, dict) and _have_built_in(dict.keys(value), "__eq__"):
+        return partial(dict.get, value)  # adds nothing to a defaultdict
+    if _is_a(value, _loaded("pandas", "Series")):
+        column = _plain_pandas(value)
+        labels = column.index
+        if labels.dtype != object or (_have_built_in(labels, "__eq__") and _have_built_in(labels, "__hash__")):
+            return partial(operator.getitem, column.at)
+    return None
 
 
 # What an index leads to
 
 
-def _attributes(value: Any) -> list[Any]:
-    if isinstance(value, type | types.ModuleType | types.FunctionType | torch.nn.Module):
-        return []
-    with contextlib.suppress(AttributeError):
-        return list(object.__getattribute__(value, "__dict__").values())
-    slots = [getattr(type(value), name, None) for name in getattr(type(value), "__slots__", ())]
-    return [getattr(value, slot.__name__, None) for slot in slots if isinstance(slot, types.MemberDescriptorType)]
-
-
-def _is_a(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _indexer(value: Any) -> Callable[[Any], Any] | None:
-    if isinstance(value, dict):
-        return partial(dict.get, value)  # adds nothing to a defaultdict
-    for kind in (list, tuple, range):
-        if isinstance(value, kind):
-            return partial(kind.__getitem__, value)
-    if (_is_a(value, "numpy", "ndarray") or isinstance(value, torch.Tensor)) and value.ndim:
-        return None if getattr(value, "is_cuda", False) else lambda key: value[operator.index(key)]
-    return None
-
-
-def _tables(layers: list[Any]) -> list[Callable[[Any], Any]]:
+def _tables(layers: list[Any]) -> list[Step]:
     """A look-up for each sequence, column and dict that lies within three steps of the data set."""
     tables: list[Callable[..., Any]] = []
     lists: list[list[Any]] = []
@@ -199,74 +349,99 @@ def _tables(layers: list[Any]) -> list[Callable[[Any], Any]]:
     todo = deque((layer, 0) for layer in reversed(layers))
     while todo and len(seen) < _MOST_OBJECTS:
         value, depth = todo.popleft()
-        if id(value) in seen or value is None or isinstance(value, str | bytes | int | float | os.PathLike):
+        if id(value) in seen or _is_a(value, types.NoneType, str, bytes, int, float, pathlib.PurePath):
             continue
         seen.add(id(value))
-        inside = []
-        if _is_a(value, "pandas", "DataFrame") or _is_a(value, "pandas", "Series"):
-            for column in [value] if value.ndim == 1 else [column for _, column in itertools.islice(value.items(), 64)]:
-                tables.append(lambda key, cells=column.array: cells[operator.index(key)])
-                if not _is_a(column.index, "pandas", "RangeIndex") or column.index.start:
-                    tables.append(column.at.__getitem__)
-            tables.append(lambda key, labels=value.index: labels[operator.index(key)])
-        elif _is_a(value, "pandas", "Index"):
-            tables.append(lambda key, labels=value: labels[operator.index(key)])
-        elif indexer := _indexer(value):
-            tables.append(indexer)
-            if type(value) is list and value:
-                lists.append(value)
-            elif isinstance(value, dict):  # as JSON gives numbers back
-                tables.append(lambda key, rows=value: dict.get(rows, str(key)))
-            if isinstance(value, dict | list | tuple) and len(value) <= _MOST_FILES:
-                inside = list(value.values() if isinstance(value, dict) else value)
-        else:
-            inside = _attributes(value)
-        todo += [(item, depth + 1) for item in inside if depth < 3]
+        if type(value) is list and value:
+            lists.append(value)
+        with contextlib.suppress(Exception):  # one odd object must not hide the others
+            tables += _tables_of(value)
+            todo += [(item, depth + 1) for item in _contents(value) if depth < 3]
     # A data set may repeat its files: all over again, or each in a row, as for an image with five captions.
     longest = max(map(len, lists), default=0)
     for items in lists:
-        tables.append(lambda key, items=items: items[key % len(items)])
+        tables.append(lambda key, items=items: items[operator.index(key) % len(items)])
         if _MOST_FILES < len(items) < longest and not longest % len(items):
             tables.append(lambda key, items=items: items[key // (longest // len(items))])
     return tables
 
 
-def _look_up(keys: list[_Field], tables: list[Callable[[Any], Any]]) -> list[_Field]:
+def _tables_of(value: Any) -> Iterator[Callable[..., Any]]:
+    if _is_a(value, _loaded("pandas", "DataFrame"), _loaded("pandas", "Series")):
+        # A new frame has no `attrs`, which pandas would copy for each column.
+        frame = _loaded("pandas", "DataFrame")(_plain_pandas(value), copy=False)
+        is_numbered = _is_a(frame.index, _loaded("pandas", "RangeIndex")) and not frame.index.start
+        for _, column in itertools.islice(frame.items(), 64):
+            if _is_from_pandas(type(column.array)):
+                yield lambda key, cells=column.array: cells[operator.index(key)]
+                if not is_numbered and (by_label := _indexer(column)):
+                    yield by_label
+        value = frame.index
+    if indexer := _indexer(value):
+        yield indexer
+        if _is_a(value, dict):  # as JSON gives numbers back
+            yield lambda key: indexer(str(key))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    """What may be a table, or lead to one. The items of a long container are rows."""
+    if _is_a(value, dict):
+        return dict.values(value) if dict.__len__(value) <= _MOST_FILES else ()
+    if _is_a(value, list, tuple):
+        items = _sequence(value)
+        return items if len(items) <= _MOST_FILES else ()
+    if _sequence(value) is not None or _is_a(value, _loaded("pandas", "DataFrame"), _loaded("pandas", "Series")):
+        return ()
+    return _attributes(value)
+
+
+def _look_up(keys: list[_Field], tables: list[Step]) -> list[_Field]:
     rows = (key.then(table) for key in keys[:64] for table in tables)
     return list(itertools.islice((field for row in rows for field in _scalars(row)), _MOST_FIELDS))
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, str | bytes | os.PathLike):
-        return os.fsdecode(value)
-    if isinstance(value, numbers.Integral) or (isinstance(value, torch.Tensor) and not value.ndim):
-        return int(value)
-    return value
-
-
 def _scalars(field: _Field | None, depth: int = 0) -> Iterator[_Field]:
     """The texts and whole numbers inside a row."""
-    if field is None or (field := field.then(_plain)) is None:
+    if field is None:
         return
-    row = field.values[-1]
-    steps: list[Callable[[Any], Any]] = []
-    if isinstance(row, str | int):
-        if all(isinstance(value, type(row)) for value in field.values):
-            yield field
-    elif isinstance(row, dict):
-        steps = [lambda row, key=key: dict.get(row, key) for key in itertools.islice(row, 2 * _MOST_FILES)]  # type: ignore[misc]
-    elif names := getattr(getattr(row, "dtype", None), "names", None):
-        steps = [operator.itemgetter(name) for name in names]
-    elif _indexer(row):
-        steps = (
-            [operator.itemgetter(at) for at in range(min(len(row), _MOST_FILES))]
-            if getattr(row, "ndim", 1) == 1
-            else []
-        )
-    elif not isinstance(row, data.Dataset):
-        steps = [lambda row, at=at: _attributes(row)[at] for at in range(len(_attributes(row)))]  # type: ignore[misc]
-    for step in steps if depth < 3 else []:
-        yield from _scalars(field.then(step), depth + 1)
+    if scalar := field.then(_scalar):
+        if len(set(map(type, scalar.values))) == 1:
+            yield scalar
+    elif depth < 3:
+        with contextlib.suppress(Exception):  # one odd row must not hide the others
+            for step in _steps_into(field.values[-1]):
+                yield from _scalars(field.then(step), depth + 1)
+
+
+def _steps_into(row: Any) -> list[Step]:
+    """A way to each part of a row. They are taken on other rows too, which may be anything."""
+    if _is_a(row, dict):
+        keys = list(itertools.islice(dict.keys(row), 2 * _MOST_FILES))
+        if all(type(key) is str or type(key) is int for key in keys):
+            return [partial(_by_key, key) for key in keys]
+        return [partial(_nth_value, at) for at in range(len(keys))]
+    if _is_a(row, record := _loaded("numpy", "void")):
+        return [partial(_by_name, record, name) for name in record.dtype.__get__(row).names or ()]
+    if (items := _sequence(row)) is not None:
+        count = min(len(items), _MOST_FILES) if getattr(items, "ndim", 1) == 1 else 0
+        return [partial(_nth_item, at) for at in range(count)]
+    return [] if _is_a(row, data.Dataset) else _attribute_steps(row)
+
+
+def _by_key(key: str | int, row: Any) -> Any:
+    return dict.get(row, key)
+
+
+def _by_name(record: Any, name: str, row: Any) -> Any:
+    return record.__getitem__(row, name)
+
+
+def _nth_value(at: int, row: Any) -> Any:
+    return list(dict.values(row))[at]
+
+
+def _nth_item(at: int, row: Any) -> Any:
+    return _sequence(row)[at]
 
 
 # How values turn into a path
