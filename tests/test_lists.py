@@ -1,13 +1,15 @@
 """Lists and tables as people and spreadsheets save them."""
 
+import csv
 import io
+import json
 import os
 
 import pytest
 
 from steadyfs._prewarm.lists import ListError, PathList
 
-from .support import command, report, write
+from .support import command, make_files, report, write
 
 NAMES = ["cats/a b.jpg", "cats/é.jpg", "dogs/c.png"]
 A, B, C = NAMES
@@ -45,6 +47,9 @@ TABLES = [
     (f"# path,label\n{A},1\n{B},2\n{C},3\n", "path"),
     (f"id, path\n1, {A}\n2, {B}\n3, {C}\n", "path"),
     (f"id\tpath\n1\t{A}\n2\t{B}\n3\t{C}\n", "2"),
+    (f'text\tpath\n"x\ny"\t{A}\n"x\ty"\t{B}\n"x ""y"""\t{C}\n', "path"),
+    (f"path\ttags\n{A}\ttree, path, dog\n{B}\tx\n{C}\ty\n", "path"),
+    (f'["x"]\t{A}\n["y"]\t{B}\n[]\t{C}\n', "2"),
     (f"{A};0,5\n{B};0,7\n{C};1,0\n", "1"),
     (f"{A} 0\n{B} 1\n{C} 2\n", "1"),
     (f"{A} 0 7\n{B} 1\n{C} 2 3 0.5\n", "1"),
@@ -63,6 +68,90 @@ def test_the_same_paths_however_it_was_saved(read, text, column, saved):
 
 def test_a_caption_that_opens_a_quote_hides_no_rows_of_a_tab_separated_file(read):
     assert read(f'path\ttext\n{A}\t"Hi there\n"{B}"\tx\n{C}\ty\n', "path") == NAMES
+
+
+def table(rows, **options):
+    text = io.StringIO()
+    csv.writer(text, **options).writerows(rows)
+    return text.getvalue()
+
+
+CAPTIONS = ["two\nlines", "a\ttab", '"Hi', 'a 12"', "\n\n", "one\r\nfake.jpg\ttwo\tthree\n", '"', 'a\t"b"\nc']
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("at", range(3))
+def test_a_tab_separated_file_as_csv_writers_quote_it(read, capsys, at, quoting):
+    rows = [[*[caption] * at, name, *[caption] * (2 - at)] for caption in CAPTIONS for name in NAMES]
+    header = ["path" if column == at else f"text{column}" for column in range(3)]
+    options = {"dialect": "excel-tab", "quoting": quoting}
+    assert read(table([header, *rows], **options), "path") == NAMES * len(CAPTIONS)
+    assert read(table(rows, **options), str(at + 1)) == NAMES * len(CAPTIONS)
+    assert capsys.readouterr().out == ""
+
+
+def test_a_second_column_of_paths_is_not_taken_for_a_hidden_row(read):
+    rows = [["id", "text", "path", "mask"], [1, "two\nlines", A, B], [2, "x", C, B]]
+    assert read(table(rows, dialect="excel-tab"), "path") == [A, C]
+
+
+@pytest.mark.parametrize("separator", "\t,")
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'path|text\n{A}|"Hi\n{B}|x\n{C}|a 12"\n',
+        f'text|path\n"Hi|{A}\na 12"|{B}\nx|{C}\n',
+        f'a|path|b\nx|{A}|"Hi\na 12"|{B}|x\n"Hi|{C}|a 12"\n',
+    ],
+    ids=["after", "before", "around"],
+)
+def test_a_later_caption_that_ends_with_a_quote_hides_no_rows(read, text, separator):
+    assert read(text.replace("|", separator), "path") == NAMES
+
+
+def json_lines(items):
+    return "".join(json.dumps(item) + "\n" for item in items)
+
+
+OBJECTS = [{"id": 1, "Path": name} for name in NAMES]
+JSON = {
+    "one line": (json.dumps(NAMES), None),
+    "indented": (json.dumps(NAMES, indent=2), None),
+    "objects": (json.dumps(OBJECTS), "path"),
+    "indented objects": (json.dumps(OBJECTS, indent=2), "path"),
+    "pairs": (json.dumps(list(enumerate(NAMES))), "2"),
+    "splits": (json.dumps({"val": [A], "train": NAMES}), "train"),
+    "lines of objects": (json_lines(OBJECTS), "path"),
+    "lines of pairs": (json_lines(enumerate(NAMES)), "2"),
+    "lines of strings": (json_lines(NAMES), None),
+}
+
+
+@pytest.mark.parametrize("saved", ["as it is", "CRLF", "CR", "BOM", "blank rows"])
+@pytest.mark.parametrize("form", JSON)
+def test_json(read, form, saved):
+    text, column = JSON[form]
+    assert read(SAVED[saved](text), column) == NAMES
+
+
+def test_json_may_have_over_a_million_characters_on_a_line(read):
+    assert read(json.dumps(NAMES * 25_000)) == NAMES * 25_000
+
+
+def test_a_json_item_without_its_path_is_reported(read, capsys):
+    assert read(json_lines([{"path": None}, {"path": A}, {"id": 3}]), "path") == [A]
+    assert capsys.readouterr().out.count("nothing in that column") == 2
+
+
+@pytest.mark.parametrize("name", ["[2020] Bob's/a.jpg", "{1234}/a.jpg", "['a'].jpg"])
+def test_a_name_that_begins_with_a_bracket_is_not_taken_for_json(read, source, name):
+    write(source / name, b"data")
+    assert read(f"{name}\n{A}\n") == [name, A]
+
+
+def test_all_of_a_json_array_is_fetched(cached, tmp_path):
+    listing = write(tmp_path / "list.json", json.dumps(list(make_files(cached, 60, 10))).encode())
+    assert report("prewarm", "--from-file", listing, "--root", cached)["fetched"] == 60
 
 
 def test_a_first_file_that_is_missing_is_not_taken_for_a_title(read):
@@ -91,6 +180,24 @@ def test_a_row_without_its_path_is_reported(read, capsys):
         (f"path,path\n{A},{B}\n", "path", "several columns"),
         (f"1,{B}\n", "7", "no column 7"),
         (f"1,{A}\n", "0", "from 1"),
+        (f"{A},cats,{B}\n{B},cats,{C}\n", None, "in --column 1 --column 3$"),
+        (",".join(NAMES), None, "on one line"),
+        (",".join(NAMES), "2", "on one line"),
+        (f"{B} {C} {B}\n", None, "on one line"),
+        (f"gone.jpg;{B};lost.jpg", None, "on one line"),
+        ("cats,dogs,cats", None, "on one line"),
+        (f"// my paths\n{json.dumps(NAMES)}", None, "text above its JSON"),
+        pytest.param((",".join(NAMES * 3) + "\n") * 2, None, "many paths on a line", id="wrapped"),
+        (json.dumps(NAMES), "2", "leave out --column"),
+        (json.dumps(OBJECTS), None, 'give --column .*"Path"'),
+        (json.dumps(OBJECTS), "file", 'no column "file"'),
+        (json.dumps(OBJECTS), "id", "has 1 where a path should be"),
+        (json.dumps(NAMES)[:-1], None, "not valid JSON"),
+        (json_lines(OBJECTS) + "{\n", "path", "not valid JSON .*line 4"),
+        (str(NAMES), None, "Python printed"),
+        (str(tuple(NAMES)), "2", "Python printed"),
+        (f"[PosixPath('{B}'), PosixPath('{C}')]", None, "Python printed"),
+        pytest.param("[" * 100_000, None, "nested", id="deep"),
         (f"{A}\n".encode("utf-16"), None, "UTF-16"),
         pytest.param("x" * 2**21, None, "million", id="long line"),
         pytest.param("\0" + "x" * 2**21, None, "million", id="long name"),

@@ -6,29 +6,28 @@ Where a file could be read in several ways, the source decides: the right way is
 import csv
 import io
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 from .._base.text import printable
 from .._read import process, tree
+from . import json_lists
 from .select import in_root
+from .tables import FILE_NAME, SEPARATORS, SUFFIX, Column, Gap, rows
 
 _HEAD = 40  # lines that are looked at to tell how the rest is to be read
 _LONGEST_LINE = 1 << 20
-_SPACES = " "
-_SEPARATORS = (",", ";", "\t", "|", _SPACES)
-_FILE_NAME = re.compile(r"^\S*\.[a-zA-Z]\w{0,7}$")
+_MOST_COLUMNS = 32  # that are searched for paths
+_MOST_PATH_COLUMNS = 8  # a row with more is a list that lacks its line breaks
+_ONE_A_LINE = "put each on a line of its own, or save them as a JSON array"
 _TITLE = re.compile(r"[\s=:]|^\w*(path|file|folder|dir|directory|name|image|class|label|id|url|key)s?$", re.I)
 
 
 class ListError(ValueError):
     pass
-
-
-class _Gap(str):
-    """A row that has cells, but none in the wanted column."""
 
 
 class PathList:
@@ -46,16 +45,18 @@ class PathList:
         csv.field_size_limit(_LONGEST_LINE)
         text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="")
         try:
-            names = self._between_nuls(text) if b"\0" in start and not self._column else self._names(self._lines(text))
+            names = self._between_nuls(text) if b"\0" in start and not self._column else self._names(text)
             if (first := next(names, None)) is None:
                 self._note(f"{self._name} holds no paths")
             else:
                 yield from itertools.chain([first], names)
         except csv.Error as error:
             raise ListError(f"{self._name} is not a valid table: {error}") from None
+        except json_lists.JsonError as error:
+            raise ListError(f"{self._name} {error}") from None
 
-    def _lines(self, text: IO[str]) -> Iterator[str]:
-        while line := text.readline(_LONGEST_LINE):
+    def _lines(self, start: list[str], text: IO[str]) -> Iterator[str]:
+        for line in itertools.chain(start, iter(lambda: text.readline(_LONGEST_LINE), "")):
             if len(line) == _LONGEST_LINE:
                 raise ListError(f"{self._name} has a line of over a million characters; is it a list of paths?")
             yield line
@@ -69,21 +70,38 @@ class PathList:
             yield from filter(None, names)
         yield from filter(None, [rest])
 
-    def _names(self, lines: Iterator[str]) -> Iterator[str]:
+    def _names(self, text: IO[str]) -> Iterator[str]:
+        start = [text.readline(_LONGEST_LINE)]
+        while start[-1].isspace():
+            start.append(text.readline(_LONGEST_LINE))
+        if self._begins_json(start[-1]):
+            if not start[-1].endswith(("\n", "\r")):
+                start[-1] += text.readline()
+            return self._spelled(json_lists.paths(start, text, self._column), may_have_titles=False)
+        lines = self._lines(start, text)
         head: list[str] = []
         while len(head) < _HEAD and (line := next(lines, None)) is not None:
             head += [line] * bool(line.strip() or (head and head[-1].strip()))
-        cells = self._cells(head)(itertools.chain(head, lines))
+        return self._spelled(self._cells(head)(itertools.chain(head, lines)), may_have_titles=True)
+
+    def _begins_json(self, line: str) -> bool:
+        """A file's name may begin with a bracket too, and so may the first cell of a tab-separated row."""
+        if not json_lists.BEGINNING.match(line) or "\t" in line.strip():
+            return False
+        return not (SUFFIX.search(line) and self._count_tidied([line]))
+
+    def _spelled(self, cells: Iterator[str], may_have_titles: bool) -> Iterator[str]:
         first = list(itertools.islice(cells, _HEAD))
-        # Lists from Windows have backslashes. Spaces around a name are nearly always stray.
-        spellings: list[Callable[[str], str]] = [str.strip, _tidy]
+        # Lists from Windows have backslashes, and so has JSON with a string on each line.
+        # Spaces around a name are nearly always stray.
+        spellings: list[Callable[[str], str]] = [str.strip, _tidy, _unescape]
         spell = max(spellings, key=lambda spell: self._count(map(spell, first)))
-        titles = self._titles([spell(name) for name in first])
+        titles = self._titles([spell(name) for name in first]) if may_have_titles else 0
         if titles:
             self._note(f"{self._name}: taken as a title, and skipped: {printable(' / '.join(first[:titles]))}")
         doubts = _HEAD
         for name in itertools.chain(first[titles:], cells):
-            if isinstance(name, _Gap):
+            if isinstance(name, Gap):
                 self._note(f"{self._name}: skipped a row with nothing in that column: {printable(name[:200])}")
             elif doubts and name != name.strip():
                 exact = self._count([name])
@@ -102,29 +120,63 @@ class PathList:
         if column.isdecimal():
             if not int(column):
                 raise ListError("columns are numbered from 1")
-            readers = [_Column(separator, int(column) - 1, head) for separator in _SEPARATORS]
-            reader = max(readers, key=lambda reader: (self._count(map(_tidy, reader(head))), reader.width > 1))
-            if all(isinstance(cell, _Gap) for cell in reader(head)):
+            readers = [Column(separator, int(column) - 1, head, self._count_tidied) for separator in SEPARATORS]
+            reader = max(readers, key=lambda reader: (self._count_tidied(reader(head)), reader.width > 1))
+            if all(isinstance(cell, Gap) for cell in reader(head)):
                 raise ListError(f"{self._name} has no column {column}")
+            if self._count_tidied(reader(head)) <= 1:
+                self._refuse_lookalike(head)
             return reader
-        for separator in _SEPARATORS:
-            for at, row in enumerate(_rows(head, separator)):
+        # Row by row, since a caption further down may hold the same word between commas.
+        tables = [list(rows(head, separator)) for separator in SEPARATORS]
+        for at, readings in enumerate(itertools.zip_longest(*tables, fillvalue=list[str]())):
+            for separator, row in zip(SEPARATORS, readings, strict=True):
                 names = [cell.strip().removeprefix("# ").casefold() for cell in row]
                 if names.count(column.casefold()) > 1:
                     raise ListError(f'{self._name} has several columns named "{printable(column)}"; give a number')
                 if column.casefold() in names and (len(row) > 1 or self._is_one_column(head, at)):
-                    return _Column(separator, names.index(column.casefold()), head, skip=at + 1)
+                    return Column(separator, names.index(column.casefold()), head, self._count_tidied, skip=at + 1)
         start = printable(next((line.strip() for line in head), "")[:200])
         raise ListError(f'{self._name} has no column named "{printable(column)}"; it begins with: {start}')
 
     def _is_one_column(self, head: list[str], at: int) -> bool:
-        return bool(self._count(map(_tidy, _whole_lines(head[at + 1 :]))))
+        return bool(self._count_tidied(_whole_lines(head[at + 1 :])))
 
     def _refuse_table(self, head: list[str]) -> None:
-        for separator, at in itertools.product(_SEPARATORS, range(8)):
-            reader = _Column(separator, at, head)
-            if reader.width > max(at, 1) and self._count(map(_tidy, itertools.islice(reader(head), 6))):
-                raise ListError(f"{self._name} is a table; its paths seem to be in --column {at + 1}")
+        self._refuse_lookalike(head)
+        for separator in SEPARATORS:
+            if columns := self._path_columns(head, separator):
+                options = " ".join(f"--column {at + 1}" for at in columns)
+                if len(columns) > _MOST_PATH_COLUMNS:
+                    raise ListError(f"{self._name} has many paths on a line; {_ONE_A_LINE}")
+                raise ListError(f"{self._name} is a table; its paths seem to be in {options}")
+
+    def _refuse_lookalike(self, head: list[str]) -> None:
+        """What only looks like a table: any one column would hold a few of its paths."""
+        if any(map(self._begins_json, head)):
+            raise ListError(f"{self._name} has other text above its JSON; remove that")
+        for separator in SEPARATORS:
+            wide = [row[:_MOST_COLUMNS] for row in rows(head, separator) if len(row) > 2]
+            found = list(filter(None, map(self._likely_paths, wide[:6])))
+            # Two paths in the only row may be an image and its mask.
+            if len(found) == 1 and len(found[0]) > 2 and self._count_tidied(found[0]):
+                raise ListError(f"{self._name} has all its paths on one line; {_ONE_A_LINE}")
+
+    def _likely_paths(self, cells: list[str]) -> list[str]:
+        if files := list(filter(SUFFIX.search, cells)):
+            return files
+        self._count_tidied(cells)
+        return [cell for cell in cells if self._known[_tidy(cell)]]
+
+    def _path_columns(self, head: list[str], separator: str) -> list[int]:
+        width = max(map(len, rows(head, separator)), default=0)
+        found: dict[int, list[str]] = {}
+        for at in range(min(width, _MOST_COLUMNS) if width > 1 else 0):
+            cells = list(itertools.islice(Column(separator, at, head, self._count_tidied)(head), 6))
+            if self._count_tidied(cells):
+                found[at] = cells
+        # A label is often the name of a folder.
+        return [at for at, cells in found.items() if any(map(SUFFIX.search, cells))] or list(found)[:1]
 
     def _titles(self, names: list[str]) -> int:
         """How many of the first names neither exist nor look like those that do."""
@@ -133,11 +185,14 @@ class PathList:
         suffixes = {_suffix(name) for name in real} - {""}
 
         def is_title(name: str) -> bool:
-            if not real or self._known[name] or _FILE_NAME.search(name) or _suffix(name) in suffixes:
+            if not real or self._known[name] or FILE_NAME.search(name) or _suffix(name) in suffixes:
                 return False
             return bool(suffixes or _TITLE.search(name))  # among folders, a bare word may be one that is missing
 
         return len(list(itertools.takewhile(is_title, names)))
+
+    def _count_tidied(self, names: Iterable[str]) -> int:
+        return self._count(map(_tidy, names))
 
     def _count(self, names: Iterable[str]) -> int:
         """How many of these exist."""
@@ -152,50 +207,19 @@ class PathList:
         return sum(self._known[name] for name in names)
 
 
-class _Column:
-    def __init__(self, separator: str, at: int, head: list[str], skip: int = 0) -> None:
-        self._separator, self._at, self._skip = separator, at, skip
-        widths = [len(row) for row in _rows(head, separator) if len(row) > 1]
-        self.width = min(widths[len(widths) // 4 :], default=1)  # leaving out a title
-
-    def __call__(self, lines: Iterable[str]) -> Iterator[str]:
-        for row in itertools.islice(_rows(lines, self._separator, whole=not isinstance(lines, list)), self._skip, None):
-            if self._separator == _SPACES and len(row) > self.width > self._at:  # spaces within the path
-                words = row[self._at :][: len(row) - self.width + 1]
-                # Rows may also differ in their number of labels. Then the path ends with its suffix.
-                last = max((at for at, word in enumerate(words) if _FILE_NAME.search(word)), default=len(words))
-                yield " ".join(words[: last + 1])
-            elif len(row) > self._at and row[self._at].strip():
-                yield row[self._at]
-            elif any(map(str.strip, row)):
-                yield _Gap(self._separator.join(row))
-
-
-def _rows(lines: Iterable[str], separator: str, whole: bool = False) -> Iterator[list[str]]:
-    if separator == _SPACES:
-        lines = (re.sub(r"^[ \t]+|[ \t]+(?=[\r\n]*$)", "", line) for line in lines)
-    # Tab-separated files are mostly written without quoting, so a caption may open a quote that it never closes.
-    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-    ended: list[bool] = []
-
-    def watched() -> Iterator[str]:
-        yield from lines
-        ended.append(True)
-
-    for row in csv.reader(watched(), delimiter=separator, skipinitialspace=True, quoting=quoting):
-        if separator == "\t":
-            row = [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in row]
-        elif whole and ended:  # the file ran out within the row
-            raise csv.Error(f"a quote is never closed, in the row that begins with {printable(row[0][:100])}")
-        yield row
-
-
 def _whole_lines(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         name = line.rstrip("\r\n")
         if name.strip(' \t,;"') and not name.startswith("# "):
             quoted = re.fullmatch(r'\s*"((?:[^"]|"")*)"\s*', name)  # as a spreadsheet writes a name with a comma
             yield quoted[1].replace('""', '"') if quoted else name
+
+
+def _unescape(name: str) -> str:
+    try:
+        return str(json.loads(f'"{name.strip()}"'))
+    except json.JSONDecodeError:
+        return name.strip()
 
 
 def _tidy(name: str) -> str:
