@@ -457,7 +457,13 @@ def test_an_entry_asks_for_its_attributes_once(root, mount):
 
 @posix_only
 def test_run_passes_on_signals(cached):
-    script = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: exit(9)); print(flush=True); time.sleep(60)"
+    script = """if True:
+        import signal, time
+        signal.signal(signal.SIGUSR1, lambda *_: exit(9))
+        print(flush=True)
+        for _ in range(600):  # a signal that comes just before a sleep is handled only after it
+            time.sleep(0.1)
+    """
     argv = [sys.executable, "-m", "steadyfs", "run", "--root", cached, sys.executable, "-c", script]
     for sent, status in [(signal.SIGUSR1, 9), (signal.SIGTERM, -signal.SIGTERM)]:
         with subprocess.Popen(argv, stdout=subprocess.PIPE) as child:
