@@ -1,22 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest $(PYTEST_OPTIONS)
+SUITE := $(PYTEST) -n 3
+NEWEST ?= python3.14
 
-.PHONY: demo test lint test-nfs test-windows test-oldest test-newest coverage soak bench bench-all
+.PHONY: demo test lint suite test-nfs test-windows test-oldest test-newest test-install test-exit
+.PHONY: test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
 
-test: lint
-	$(BIN)/python $(PYTEST) -n 3
+test: lint suite
 
+suite: .venv/dev
+	$(BIN)/python $(SUITE)
+
+# mypy has a low priority, since `make -j2 test` runs it beside tests that measure time.
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit; done
+	for platform in linux win32 darwin; do nice -n 19 $(BIN)/mypy --platform $$platform || exit; done
 
 test-nfs: .venv/dev
-	tests/rigs/nfs/run sh -c '$(BIN)/python $(PYTEST) -p no:cacheprovider --basetemp=$$NFS_SCRATCH/tests tests/nfs'
+	$(call in_guest,.venv,tests/nfs)
+
+# The same tests in three parts, each with a guest of its own. Two of them need not wait for torch.
+test-nfs-mounts: .venv-small/ready
+	$(call in_guest,.venv-small,-m "not torch" tests/nfs --ignore tests/nfs/test_automounts.py)
+
+test-nfs-automounts: .venv-small/ready
+	$(call in_guest,.venv-small,-m "not torch" tests/nfs/test_automounts.py)
+
+test-nfs-torch: .venv/dev
+	$(call in_guest,.venv,-m torch tests/nfs)
 
 test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE
@@ -24,19 +40,31 @@ test-windows:
 # The lowest versions that pyproject.toml allows, and the newest Python, both without torch.
 # pip cannot resolve the S3 server beside the former, so that run borrows it from the main environment.
 test-oldest: .venv/dev
-	$(call environment,.venv-oldest,$(PYTHON),--group test -c tests/oldest.txt '.[s3$(,)http$(,)sftp]')
-	MOTO_PYTHON=$(CURDIR)/$(BIN)/python .venv-oldest/bin/python $(PYTEST) -n 3
+	$(call environment,.venv-oldest,$(PYTHON),--group test -c tests/oldest.txt '.[s3$(,)http$(,)sftp]',$(TOOLS))
+	MOTO_PYTHON=$(CURDIR)/$(BIN)/python .venv-oldest/bin/python $(SUITE)
 
-NEWEST ?= python3.13
+test-newest: VENV := .venv-$(notdir $(NEWEST))
 test-newest:
-	$(call environment,.venv-newest,$(NEWEST),--group test --group servers '.[s3$(,)http$(,)sftp]')
-	.venv-newest/bin/python $(PYTEST) -n 3
+	$(call environment,$(VENV),$(NEWEST),--group test --group servers '.[s3$(,)http$(,)sftp]',$(TOOLS))
+	$(VENV)/bin/python $(SUITE)
+
+# install() depends on the insides of the standard library, which change with each release.
+test-install: VENV := .venv-small-$(notdir $(NEWEST))
+test-install:
+	$(call environment,$(VENV),$(NEWEST),--group runner numpy .,steadyfs$(,) pytest and numpy)
+	$(VENV)/bin/python $(PYTEST) -m "not torch" tests/test_install.py
+
+# This release cannot start a thread in an atexit handler.
+test-exit: VENV := .venv-small-python3.12.1
+test-exit:
+	$(call environment,$(VENV),python3.12.1,--group runner .,steadyfs and pytest)
+	$(VENV)/bin/python $(PYTEST) tests/test_exit.py
 
 # By its full path, or workers would leave their data in each test's own folder.
 coverage: export COVERAGE_FILE := $(CURDIR)/.coverage
 coverage: .venv/dev
 	$(BIN)/coverage erase
-	$(BIN)/coverage run $(PYTEST) -n 3
+	$(BIN)/coverage run $(SUITE)
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report
 	$(BIN)/coverage json -q -o - | $(BIN)/python -c "import json, sys; \
@@ -53,17 +81,42 @@ bench-all: bench
 	for name in overheads copying interfaces scale; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 , := ,
+TOOLS := steadyfs and the test tools
+TORCH := torch, which is several GB and takes minutes
+
+# Arguments: the environment's folder, and pytest's arguments.
+in_guest = tests/rigs/nfs/run sh -c '$(1)/bin/python $(PYTEST) -p no:cacheprovider --basetemp=$$NFS_SCRATCH/tests $(2)'
+
+# Arguments: the folder, the Python, pip's arguments, and what to tell the user that they install.
+# A Python that does not run here is taken from conda-forge.
 define environment
-	test -x $(1)/bin/python || $(2) -m venv $(1)
+	@if test -x $(1)/bin/python; then \
+		true; \
+	elif $(2) -c '' 2>/dev/null; then \
+		$(2) -m venv $(1); \
+	elif echo '$(2)' | grep -qx 'python3[.0-9]*' && command -v micromamba >/dev/null; then \
+		echo 'Installing in $(1): $(2), from conda-forge'; \
+		micromamba create --quiet --yes --prefix "$$PWD/$(1)/conda" --override-channels --channel conda-forge \
+			python=$(2:python%=%) && \
+		$(1)/conda/bin/python -m venv $(1); \
+	else \
+		echo 'Cannot run $(2). Put it on the PATH, or install micromamba, which fetches Python from conda-forge.' >&2; \
+		exit 1; \
+	fi
+	@echo 'Installing in $(1): $(4)'
 	$(1)/bin/python -m pip install --quiet 'pip>=25.1'
-	$(1)/bin/python -m pip install --quiet $(3)
+	$(1)/bin/python -m pip install $(INSTALL_OPTIONS) $(3)
 endef
 
 .venv/demo: pyproject.toml
-	$(call environment,.venv,$(PYTHON),--group torch --editable .)
+	$(call environment,.venv,$(PYTHON),--group torch --editable .,steadyfs and $(TORCH))
 	touch $@
 
 .venv/dev: pyproject.toml
-	$(call environment,.venv,$(PYTHON),--group dev --editable '.[s3$(,)http$(,)sftp]')
+	$(call environment,.venv,$(PYTHON),--group dev --editable '.[s3$(,)http$(,)sftp]',$(TOOLS)$(,) with $(TORCH))
 	$(BIN)/python -m compileall -q src
+	touch $@
+
+.venv-small/ready: pyproject.toml
+	$(call environment,.venv-small,$(PYTHON),--group runner --editable .,steadyfs and pytest)
 	touch $@

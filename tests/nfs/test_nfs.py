@@ -123,6 +123,7 @@ def test_in_an_outage_the_cache_is_served_and_a_process_gives_up_and_exits(expor
         outage("off")
 
 
+@pytest.mark.torch
 def test_a_loader_epoch_across_an_outage(export, warned):
     torch = pytest.importorskip("torch")
     from ..datasets import Augmented
