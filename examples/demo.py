@@ -100,7 +100,8 @@ def train(loader):
             optimiser.step()
             right += int((scores.argmax(1) == labels).sum())
         seconds, count = time.perf_counter() - began, len(loader.dataset)
-        print(f"  epoch {epoch}: {count} images in {seconds:.1f} s, accuracy {right / count:.0%}")
+        noun = "image" if count == 1 else "images"
+        print(f"  epoch {epoch}: {count} {noun} in {seconds:.1f} s, accuracy {right / count:.0%}")
 
 
 def main():

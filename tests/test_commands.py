@@ -162,6 +162,17 @@ def test_verify_drops_damage_and_leftovers(cached, cache):
     assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
 
 
+def test_one_of_a_thing_is_named_in_the_singular(cached, cache):
+    steadyfs.prewarm(write(cached / "a", b"first"))
+    (pack,) = cache.rglob("pack-*")
+    pack.write_bytes(bytes(pack.stat().st_size))
+    write(pack.parent / "loan-999999999-1-abc" / "copy", b"")
+    steadyfs.prewarm(write(cached / "b", b"second"))
+    text = command("verify", expect=1).stdout
+    assert "Sound: 1 entry (" in text and "Dropped: 1 damaged entry, 1 leftover\n" in text
+    assert "Removed 1 entry (" in command("clear").stdout
+
+
 def test_clear_part_and_all(cached, cache, monkeypatch):
     monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "100MB")
     (

@@ -176,7 +176,7 @@ def test_exit_status_and_one_line_for_each_mistake(cached):
     write(cached / "a", b"data")
     (cached / "empty").mkdir()
     done = command("prewarm", cached / "a", cached / "missing", expect=1)
-    assert "Fetched: 1" in done.stdout and "missing: " in done.stdout and "Cache: " in done.stdout
+    assert "Fetched: 1 file (" in done.stdout and "missing: " in done.stdout and "Cache: " in done.stdout
     mistakes = [[], [cached / "missing"], [cached / "empty"], [cached / "*.none"], [cached, "--include", "*.x"], [""]]
     mistakes += [
         [cached, "--rate", "fast"],
@@ -242,9 +242,11 @@ def test_plain_lines_in_a_batch_log(capsys):
     for seconds in (1, 6, 7, 40):
         log(Report(matched=100, fetched=seconds, seconds=seconds, listed=seconds > 10))
     assert capsys.readouterr().err.splitlines() == [
-        "6 of 100 files, 1 files/s, 0 bytes/s, still listing",
-        "40 of 100 files, 1 files/s, 0 bytes/s, 60s left",
+        "6 of 100 files, 1 file/s, 0 bytes/s, still listing",
+        "40 of 100 files, 1 file/s, 0 bytes/s, 60s left",
     ]
+    _log()(Report(matched=1, seconds=6))
+    assert capsys.readouterr().err.startswith("0 of 1 file, 0 files/s")
 
 
 def test_the_torchrun_recipe_warms_each_of_two_nodes_once(mount, source, tmp_path):

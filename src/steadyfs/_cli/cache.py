@@ -13,6 +13,7 @@ from .._prewarm.select import glob_matcher
 from .._read import process
 from .._read.routes import absolute, is_below, unwrap
 from . import output
+from .output import counted
 
 
 def existing_store() -> Store | None:
@@ -32,8 +33,9 @@ def verify(as_json: bool) -> int:
         output.say_json({"cache_folder": owner.cache.folder, **dataclasses.asdict(found)})
     else:
         output.say(f"Cache: {owner.cache.folder}")
-        output.say(f"Sound: {found.entries:,} entries ({output.size(found.bytes)})")
-        output.say(f"Dropped: {found.damaged:,} damaged entries, {found.leftovers:,} leftovers")
+        output.say(f"Sound: {counted(found.entries, 'entry', 'entries')} ({output.size(found.bytes)})")
+        damaged = counted(found.damaged, "damaged entry", "damaged entries")
+        output.say(f"Dropped: {damaged}, {counted(found.leftovers, 'leftover')}")
     return output.FAILED if found.damaged else output.OK
 
 
@@ -65,7 +67,8 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         output.say_json({"cache_folder": owner.cache.folder, "entries": removed.entries, "bytes": removed.bytes})
     else:
-        output.say(f"Removed {removed.entries:,} entries ({output.size(removed.bytes)}) from {owner.cache.folder}")
+        entries = counted(removed.entries, "entry", "entries")
+        output.say(f"Removed {entries} ({output.size(removed.bytes)}) from {owner.cache.folder}")
 
 
 def _forms(path: str) -> set[str]:

@@ -27,6 +27,13 @@ def size(count: float) -> str:
     return humanfriendly.format_size(int(count))
 
 
+def counted(number: float, singular: str, plural: str | None = None) -> str:
+    """As in "1 file" and "1,200 files". `plural` is for a noun that does not just add an s."""
+    whole = round(number)
+    noun = singular if whole == 1 else plural or f"{singular}s"
+    return f"{whole:,} {noun}"
+
+
 def say_table(rows: list[list[str]], indent: str = "") -> None:
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

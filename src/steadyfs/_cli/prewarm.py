@@ -20,7 +20,7 @@ from .._prewarm.report import Report
 from .._prewarm.run import count_lanes
 from .._read.routes import spelled_in_full
 from . import output
-from .output import say
+from .output import counted, say
 
 _EXAMPLES = """\b
 Examples:
@@ -113,7 +113,7 @@ def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
         say("This folder ends with the job, so prewarm within the job that trains.")
     pace = "" if dry_run else f" in {span(report.seconds)}, {_pace(report)}"
     verb = "Would fetch" if dry_run else "Fetched"
-    say(f"{verb}: {report.fetched:,} files ({output.size(report.fetched_bytes)}){pace}")
+    say(f"{verb}: {counted(report.fetched, 'file')} ({output.size(report.fetched_bytes)}){pace}")
     say(f"Already there: {report.already_cached:,}")
     if report.not_cacheable:
         say(f"Not cached: {report.not_cacheable:,} (on a local disk, or use_cache is false)")
@@ -131,7 +131,7 @@ def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
 
 def _pace(report: Report) -> str:
     seconds = max(report.seconds, 1e-3)
-    return f"{report.done / seconds:,.0f} files/s, {output.size(report.fetched_bytes / seconds)}/s"
+    return f"{counted(report.done / seconds, 'file')}/s, {output.size(report.fetched_bytes / seconds)}/s"
 
 
 def _log() -> Callable[[Report], None]:
@@ -149,7 +149,7 @@ def _log() -> Callable[[Report], None]:
                 if not report.listed
                 else "waiting"
             )
-            output.note(f"{report.done:,} of {report.matched:,} files, {_pace(report)}, {ending}")
+            output.note(f"{report.done:,} of {counted(report.matched, 'file')}, {_pace(report)}, {ending}")
 
     return log
 
