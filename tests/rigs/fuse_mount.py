@@ -23,6 +23,7 @@ Knobs, all integers, 0 for off:
     cache_names_s          how long the kernel keeps the name of a file
     whole_seconds          1 truncates timestamps to seconds
     no_direct              1 fails reads under O_DIRECT with EINVAL
+    inode_shift            added to every inode number
 
 Counters: trips, lookups (with attribute fetches), opens, reads, bytes_read, listings, faults (injected, of any
 kind), refused (by handle_limit), peak_handles, and the current handles and waiting (hung or stalled trips).
@@ -65,12 +66,21 @@ def unavailable() -> str | None:
 class FaultyMount:
     """Shows `source` at `path` from construction until `close`. Write to `source` to change a file on the server.
 
-    Its type in the mount table is "fuse." and `kind`.
+    Its type in the mount table is "fuse." and `kind`, or just "fuse" if that is empty. Its source there is `name`.
     """
 
-    def __init__(self, source: str | os.PathLike[str], *, seed: int = 0, kind: str = "faulty", **knobs: int) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        seed: int = 0,
+        kind: str = "faulty",
+        name: str = "faulty:/export",
+        **knobs: int,
+    ) -> None:
         self.source = Path(source).resolve(strict=True)
-        self._seed, self._kind = seed, kind
+        self._seed = seed
+        self._names = f"fsname={name}" + (kind and f",subtype={kind}")
         self._server: subprocess.Popen[str] | None = None
         self._mounted = False
         home = Path(tempfile.mkdtemp(prefix="faulty-")).resolve()
@@ -119,7 +129,7 @@ class FaultyMount:
     def remount(self) -> None:
         """Start a new server at the same path, whatever the state of the old one. Knobs and totals carry over."""
         self.unmount()
-        arguments = [self.source, self.path, self._control, str(self._seed), str(os.getpid()), self._kind]
+        arguments = [self.source, self.path, self._control, str(self._seed), str(os.getpid()), self._names]
         # In a session of its own, so that a signal to the test's process group does not leave a dead mount.
         self._server = subprocess.Popen(
             [sys.executable, "-I", "-S", fuse_server.__file__, *arguments],

@@ -1,6 +1,6 @@
 """The server behind `FaultyMount`: a read-only mirror of a folder that speaks the raw /dev/fuse protocol.
 
-Usage: fuse_server.py SOURCE MOUNTPOINT CONTROL_FILE SEED PARENT_PID
+Usage: fuse_server.py SOURCE MOUNTPOINT CONTROL_FILE SEED PARENT_PID NAME_OPTIONS
 
 The message layouts are those of <linux/fuse.h>, protocol 7.31.
 """
@@ -28,6 +28,7 @@ from time import monotonic
 KNOBS = (
     "latency_us", "error_ppm", "error_errno", "stall_ppm", "stall_ms", "short_ppm", "hang", "handle_limit",
     "fail_from", "fail_count", "stall_trip", "zero_opens", "cache_names_s", "whole_seconds", "no_direct",
+    "inode_shift",
 )  # fmt: skip
 TOTALS = ("trips", "lookups", "opens", "reads", "bytes_read", "listings", "faults", "refused", "peak_handles")
 GAUGES = ("handles", "waiting")
@@ -69,12 +70,12 @@ def map_slots(path: str | os.PathLike[str]) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
 
-def mount(path: str, kind: str) -> int:
+def mount(path: str, names: str) -> int:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             subprocess.run(
-                ["fusermount3", "-o", f"ro,fsname=faulty:/export,subtype={kind}", "--", path],
+                ["fusermount3", "-o", f"ro,{names}", "--", path],
                 env={**os.environ, "_FUSE_COMMFD": str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 capture_output=True,
@@ -300,8 +301,9 @@ class Server:
         ctime, ctime_ns = divmod(st.st_ctime_ns, 10**9)
         if self.get("whole_seconds"):
             atime_ns = mtime_ns = ctime_ns = 0
+        inode = st.st_ino + self.get("inode_shift")
         return ATTR.pack(
-            st.st_ino, st.st_size, st.st_blocks, atime, mtime, ctime, atime_ns, mtime_ns, ctime_ns,
+            inode, st.st_size, st.st_blocks, atime, mtime, ctime, atime_ns, mtime_ns, ctime_ns,
             st.st_mode, st.st_nlink, st.st_uid, st.st_gid, st.st_blksize,
         )  # fmt: skip
 
@@ -386,7 +388,7 @@ class Server:
         return entries
 
 
-def main(source: str, mountpoint: str, control: str, seed: str, parent: str, kind: str) -> None:
+def main(source: str, mountpoint: str, control: str, seed: str, parent: str, names: str) -> None:
     import resource  # not at the top: Windows imports this module too, for its constants
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -396,7 +398,7 @@ def main(source: str, mountpoint: str, control: str, seed: str, parent: str, kin
         slack.write("1000")
     slots = map_slots(control)
     try:
-        device = mount(mountpoint, kind)
+        device = mount(mountpoint, names)
     except subprocess.CalledProcessError as error:
         print(" ".join(error.stderr.split()))
         return

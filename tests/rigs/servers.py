@@ -101,6 +101,10 @@ class S3Server(_Server):
         """Create or replace an object. S3 sets the time itself, so `age` has no effect."""
         self._client.put_object(Bucket=self.bucket, Key=name, Body=data)
 
+    def put_in(self, bucket: str, name: str, data: bytes) -> None:
+        self._client.create_bucket(Bucket=bucket)
+        self._client.put_object(Bucket=bucket, Key=name, Body=data)
+
     def delete(self, name: str) -> None:
         self._client.delete_object(Bucket=self.bucket, Key=name)
 
