@@ -6,7 +6,7 @@ import pytest
 import steadyfs
 from steadyfs._source.mounted import Mounted
 
-from .rigs import fuse_mount
+from .rigs import daemons, fuse_mount
 from .support import ROOT, new_job
 
 collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
@@ -37,6 +37,8 @@ def isolated(tmp_path, monkeypatch):
     """Each test is a new job, with a cache of its own and none of the user's settings."""
     for name in [name for name in os.environ if name.startswith("STEADYFS_")]:
         monkeypatch.delenv(name)
+    for name in ("KUBERNETES_SERVICE_HOST", "PBS_JOBFS", "_CONDOR_SCRATCH_DIR"):
+        monkeypatch.delenv(name, raising=False)
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
@@ -75,12 +77,19 @@ def mount(make_mount, source):
     return make_mount(source)
 
 
+@pytest.fixture
+def writable(source, tmp_path):
+    """A mount that can be written to."""
+    with daemons.bindfs(source, tmp_path / "writable") as point:
+        yield point
+
+
 @pytest.fixture(params=["changed lately", "taken to be at rest"])
 def both_ways_of_reading(request, monkeypatch):
     """Small files at rest are read in one request. That must be right even if a server's clock makes all seem so."""
     if request.param == "taken to be at rest":
         settle = Mounted._settle
-        monkeypatch.setattr(Mounted, "_settle", lambda self, found: (settle(self, found)[0], True))
+        monkeypatch.setattr(Mounted, "_settle", lambda self, *args: (settle(self, *args)[0], True))
 
 
 @pytest.fixture

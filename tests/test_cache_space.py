@@ -1,6 +1,9 @@
 """The cache suits shuffled epochs, and stays within its size."""
 
+import os
 import random
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -142,3 +145,51 @@ def test_packs_that_another_process_removed_are_not_kept_open(cached, monkeypatc
         held.append(psutil.Process().num_fds())
         report("clear")
     assert held[-1] <= held[0]
+
+
+@pytest.mark.parametrize("in_use", [0, 40])
+def test_a_smaller_max_size_evicts_only_what_it_must(cached, cache, monkeypatch, in_use):
+    rng = random.Random(0)
+    old, new = make_files(cached, 420, 20 * KB, 1, "old/"), make_files(cached, 10, 20 * KB, 2, "new/")
+    monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "20GB")
+    epoch(cached, old, rng)
+    new_job()
+    monkeypatch.setattr("steadyfs._cache.space._STILL_BEING_WRITTEN", 0)
+    steadyfs.configure(cache_max_size="11MB")  # of which the index takes 4
+    used = dict(list(old.items())[:in_use])
+    list(map(steadyfs.read_bytes, (cached / name for name in used)))
+    assert steadyfs.prewarm(cached / "new").fetched == len(new)
+    assert 10 * MB < report("status")["cache"]["size"] <= 11 * MB
+    assert epoch(cached, used | new, rng) == 1
+    found = report("verify")
+    assert found["entries"] > 280 and found["damaged"] == 0
+
+
+@posix_only
+def test_a_process_that_is_out_of_descriptors_drops_no_entry(cached):
+    script = """
+        import contextlib
+        first, other = sys.argv[1:]
+        steadyfs.configure(revalidate="never", give_up_after=0.2, timeout=0.1)
+        with contextlib.suppress(FileNotFoundError):
+            steadyfs.read_bytes(other)
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        with contextlib.suppress(OSError):
+            steadyfs.read_bytes(first)
+        os._exit(0)
+    """
+    steadyfs.read_bytes(write(cached / "a", b"data"))
+    finish(start(script, cached / "a", cached / "missing"))
+    assert report("verify")["entries"] == 1
+
+
+@posix_only
+def test_another_container_leaves_a_copy_alone_while_it_is_in_use(cached, tmp_path, monkeypatch):
+    if subprocess.run(["unshare", "--pid", "--fork", "--mount-proc", "true"]).returncode:
+        pytest.skip("a PID namespace needs root")
+    sweep = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-m", "steadyfs", "verify"]
+    with steadyfs.local_path(write(cached / "a", b"data")) as copy:
+        monkeypatch.setenv("STEADYFS_RUNTIME_DIR", str(tmp_path / "its own"))
+        subprocess.run(sweep, check=True, capture_output=True)
+        assert os.path.exists(copy)

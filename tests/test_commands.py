@@ -157,7 +157,7 @@ def test_verify_drops_damage_and_leftovers(cached, cache):
     os.utime(orphan, (time.time() - 60,) * 2)
     found = report("verify", expect=1)
     assert (found["entries"], found["damaged"], found["leftovers"]) == (19, 1, 2)
-    assert [path.name for path in files_in(cache)] == ["index", pack.name]
+    assert [path.name for path in files_in(cache)] == ["index", "loans", pack.name]
     assert report("verify")["damaged"] == 0
     assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
 

@@ -1,6 +1,5 @@
 """Passing faults are invisible, and lasting errors come at once."""
 
-import contextlib
 import errno
 import os
 import pickle
@@ -22,7 +21,7 @@ def read_all(mount, files, threads=8):
         return dict(zip(files, pool.map(steadyfs.read_bytes, [mount.path / name for name in files]), strict=True))
 
 
-@pytest.mark.parametrize("code", [121, 116, 5, 107, 108, 110, 11, 103, 112, 113])
+@pytest.mark.parametrize("code", [121, 116, 5, 125, 107, 108, 110, 11, 103, 112, 113])
 def test_a_fifth_of_round_trips_fail(mount, source, code):
     files = make_files(source, 60, 100 * KB) | make_files(source, 4, 3 * MB, prefix="sub/")
     mount.set(error_ppm=200_000, error_errno=code)
@@ -154,13 +153,14 @@ def test_a_lasting_lack_of_descriptors_comes_with_advice(mount, source, monkeypa
 
 
 @pytest.mark.parametrize(("kind", "found"), [("s3fs", True), ("faulty", False)])
-def test_not_found_gets_a_second_look_on_mounts_that_lose_files(make_mount, source, kind, found):
+def test_not_found_gets_a_second_look_and_on_some_mounts_also_for_exists(make_mount, source, kind, found):
     mount = make_mount(source, kind=kind)
     path = mount.path / write(source / "a", b"data").name
     mount.set(fail_from=1, fail_count=2, error_errno=errno.ENOENT)
     mount.reset_counters()
-    with contextlib.nullcontext() if found else pytest.raises(FileNotFoundError):
-        assert steadyfs.read_bytes(path) == b"data"
+    assert steadyfs.filesystem().exists(path) == found
+    mount.reset_counters()
+    assert steadyfs.read_bytes(path) == b"data"
     with pytest.raises(FileNotFoundError):
         steadyfs.read_bytes(mount.path / "missing")
 
@@ -187,3 +187,33 @@ def test_an_empty_file(mount, source, both_ways_of_reading):
     write(source / "empty", b"")
     assert [steadyfs.read_bytes(mount.path / "empty") for _ in range(2)] == [b"", b""]
     assert steadyfs.stats()["hits"] == 1
+
+
+def test_a_false_not_found_from_any_fuse_mount(mount, source):
+    files = make_files(source, 300, KB)
+    mount.set(error_ppm=30_000, error_errno=errno.ENOENT)
+    for _ in range(2):
+        assert read_all(mount, files) == files
+        assert len(steadyfs.filesystem().ls(mount.path)) == len(files)
+    assert mount.counters()["faults"] > 20 and steadyfs.stats()["misses"] == len(files)
+
+
+@pytest.mark.parametrize(("latency_us", "most_trips"), [(0, 4), (300_000, 3)])
+def test_a_typo_is_looked_for_briefly_and_exists_asks_once(mount, source, latency_us, most_trips):
+    steadyfs.read_bytes(mount.path / write(source / "a", b"data").name)
+    mount.set(latency_us=latency_us)
+    mount.reset_counters()
+    with pytest.raises(FileNotFoundError):
+        steadyfs.read_bytes(mount.path / "typo")
+    assert mount.counters()["trips"] <= most_trips
+    mount.reset_counters()
+    assert not steadyfs.filesystem().exists(mount.path / "typo")
+    assert mount.counters()["trips"] == 1
+
+
+def test_an_error_in_describing_an_error_loses_no_thread(mount, monkeypatch):
+    steadyfs.configure(timeout=0.5, give_up_after=2)
+    monkeypatch.setattr("steadyfs._source.mounted.Mounted.translate", lambda *_: 1 / 0)
+    with pytest.raises(FileNotFoundError):
+        steadyfs.read_bytes(mount.path / "missing")
+    assert_nothing_left()

@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import signal
+import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadyfs
-from steadyfs._base import pages
+from steadyfs._base import mounts, pages
 from steadyfs._read import process
 from steadyfs._source import load
 
@@ -28,8 +29,9 @@ READ_ALL = """
 """
 
 
-def race(mount, shares, threads):
-    children = [start(READ_ALL, mount.path, threads, *names, stdin=-1) for names in shares]
+def race(mount, shares, threads, first=""):
+    script = textwrap.dedent(first) + textwrap.dedent(READ_ALL)
+    children = [start(script, mount.path, threads, *names, stdin=-1) for names in shares]
     for child in children:
         child.stdin.write("\n")
         child.stdin.flush()
@@ -83,6 +85,72 @@ def test_a_killed_or_stopped_process_gives_up_its_slot_and_its_claim(mount, sour
     finally:
         child.kill()
         child.communicate()
+
+
+def test_nobody_waits_for_the_files_that_a_stopped_process_was_fetching(mount, source, monkeypatch):
+    files = make_files(source, 40)
+    monkeypatch.setenv("STEADYFS_MAX_OPEN", "8")
+    monkeypatch.setenv("STEADYFS_TIMEOUT", "10m")
+    mount.set(latency_us=500_000)
+    child = start("steadyfs.prewarm(files=sys.argv[1:])", *(mount.path / name for name in files))
+    try:
+        until(lambda: mount.counters()["opens"] >= 8, 60)
+        child.send_signal(signal.SIGSTOP)
+        mount.set(latency_us=0)
+        reader = start("print(sum(len(steadyfs.read_bytes(p)) for p in sys.argv[1:]))", *mount.path.iterdir())
+        assert int(finish(reader, 30)) == 40 * 20 * KB
+    finally:
+        child.kill()
+        child.communicate()
+
+
+def test_a_holder_that_cannot_be_seen_is_waited_for_once(mount, source, monkeypatch):
+    """As one in another container is."""
+    files = make_files(source, 8)
+    monkeypatch.setattr("steadyfs._base.locks.lock_holder", lambda *_: 0, raising=False)
+    mount.set(latency_us=500_000)
+    child = start("steadyfs.prewarm(files=sys.argv[1:])", *(mount.path / name for name in files))
+    try:
+        until(lambda: mount.counters()["opens"] == 8, 60)
+        child.send_signal(signal.SIGSTOP)
+        mount.set(latency_us=0)
+        steadyfs.configure(timeout=1)
+        assert {name: steadyfs.read_bytes(mount.path / name) for name in files} == files
+        assert steadyfs.stats()["timeouts"] <= 1
+    finally:
+        child.kill()
+        child.communicate()
+
+
+@pytest.mark.parametrize("stride", [3, 40])
+def test_read_ahead_keeps_up_with_a_reader_that_skips_files(mount, source, stride):
+    paths = [mount.path / name for name in make_files(source, 1500, 10)]
+    steadyfs.prefetch(paths)
+    for path in paths[::stride]:
+        steadyfs.read_bytes(path)
+    assert steadyfs.stats()["read_ahead"] == len(paths[::stride])
+
+
+def test_one_look_at_a_file_far_ahead_costs_no_read_ahead(mount, source):
+    paths = [mount.path / name for name in make_files(source, 700, 10)]
+    steadyfs.prefetch(paths)
+    for path in [paths[-1], *paths[:-1]]:
+        steadyfs.read_bytes(path)
+    assert steadyfs.stats()["read_ahead"] == len(paths) - 1
+
+
+def test_max_open_holds_for_a_jobs_fortieth_source(mount, source, monkeypatch):
+    names = list(make_files(source, 60))
+    monkeypatch.setenv("STEADYFS_MAX_OPEN", "2")
+    script = """
+        import fsspec
+        for number in range(40):
+            fsspec.filesystem("memory").pipe(f"/{number}/a", b"data")
+            steadyfs.read_bytes(f"memory://{number}/a")
+    """
+    mount.set(latency_us=20_000)
+    race(mount, [names[first::4] for first in range(4)], threads=8, first=script)
+    assert mount.counters()["peak_handles"] <= 2 + 2  # the kernel reports a close a moment late
 
 
 def test_a_stopped_process_that_holds_the_cache_lock_fails_no_read(cached, monkeypatch, warned):
@@ -203,9 +271,9 @@ def test_without_shared_memory_it_reads_on_its_own(cached, tmp_path, monkeypatch
 @posix_only
 def test_jobs_meet_in_one_private_folder_whatever_their_temporary_folders_are(tmp_path, monkeypatch):
     monkeypatch.delenv("STEADYFS_RUNTIME_DIR")
-    folder = pages.shared_folder()
+    folder = pages.shared_folder(mounts.MountTable())
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert pages.shared_folder() == folder and os.stat(folder).st_mode & 0o777 == 0o700
+    assert pages.shared_folder(mounts.MountTable()) == folder and os.stat(folder).st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("spare", [0, 3])

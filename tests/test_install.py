@@ -275,6 +275,8 @@ def test_an_outage_is_an_error_and_never_false_or_fewer_files(root, mount, knobs
         ),
         lambda: os.access(file, os.F_OK),
         lambda: os.listdir(root),
+        lambda: os.path.ismount(file),
+        lambda: list(os.fwalk(file)),
     ):
         with pytest.raises(steadyfs.SourceUnavailableError):
             ask()
@@ -282,6 +284,17 @@ def test_an_outage_is_an_error_and_never_false_or_fewer_files(root, mount, knobs
         list(walk_imported_early(root))
     with pytest.raises(RuntimeError, match="has been down"):
         list(os.walk.__wrapped__(root))  # as from a reference that `install` cannot reach
+
+
+@pytest.mark.parametrize("options", [{}, {"follow_symlinks": False}, {"effective_ids": True}])
+def test_access_never_waits_for_the_mount_on_the_callers_thread(root, mount, options):
+    steadyfs.configure(timeout=0.2, give_up_after=0.6)
+    file = root / "a.txt"
+    assert os.access(file, os.R_OK, **options) and not os.access(file, os.W_OK, **options)
+    mount.reset_counters()
+    mount.set(stall_trip=1 if options else 2, stall_ms=8000)  # without options, the first trip only asks if it exists
+    assert os.access(file, os.R_OK, **options)
+    assert mount.counters()["waiting"] == 1  # a second attempt has overtaken it
 
 
 def test_no_glob_and_no_method_of_a_path_hides_an_outage(root, mount):

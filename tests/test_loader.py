@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -200,6 +201,19 @@ def test_mismatched_shapes_name_the_odd_sample(mount, images, workers, local):
     assert f"sample 13 ({root}/0013.png) has shape [6, 9, 3] in ['image'], where 7 others have shape [6, 8, 3]" in str(
         raised.value
     )
+
+
+def test_mismatched_shapes_name_no_file_that_another_thread_read_meanwhile(mount, images):
+    class Logged(datasets.Augmented):
+        def __getitem__(self, index):
+            with ThreadPoolExecutor(1) as other:
+                other.submit(steadyfs.read_bytes, mount.path / "notes").result()
+            return super().__getitem__(index)
+
+    write(images / "0003.png", encoded(picture(size=(9, 6)))), write(images / "notes", b"")
+    with pytest.raises(RuntimeError) as raised:
+        list(DataLoader(Logged(mount.path, COUNT), 8))
+    assert f"sample 3 ({mount.path}/0003.png) has" in str(raised.value)
 
 
 def test_mismatched_shapes_inside_tuples_with_a_collate_function_of_the_users():

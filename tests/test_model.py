@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 import steadyfs
 from steadyfs._cache import store, upkeep
 from steadyfs._read import process
+from steadyfs._source.backend import Version
 from steadyfs._source.mounted import Mounted
 
 from .support import assert_nothing_left, files_in, new_job, until, write
@@ -143,7 +144,9 @@ def test_the_model(mount, cache, both_ways_of_reading):
 
 
 def test_the_model_catches_a_check_that_looks_only_at_the_size(mount, cache, monkeypatch):
-    monkeypatch.setattr(Mounted, "_token", lambda self, found: found.size + 1)
+    monkeypatch.setattr(
+        Mounted, "_version", lambda self, found, call, settled=True: Version(found.size + 1, found.size)
+    )
     with pytest.raises(BaseException) as raised:
         explore(mount, cache)
     assert "wrong bytes" in str(raised.getrepr(chain=True)) + repr(raised.value)

@@ -222,3 +222,35 @@ def test_a_suspended_reader_does_not_take_the_pause_for_an_outage(mount, source)
     time.sleep(2.5)
     child.send_signal(signal.SIGCONT)
     assert finish(child) == "b'data'\n"
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+def test_reads_do_not_pile_onto_a_mount_that_is_down(mount, source, processes):
+    make_files(source, 64)
+    script = """
+        import logging, threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        root, processes = sys.argv[1], int(sys.argv[2])
+        steadyfs.configure(timeout=0.3)
+        is_down = threading.Event()
+        logging.getLogger("steadyfs").addFilter(lambda line: "not answered" in line.getMessage() and is_down.set())
+        threading.Thread(target=steadyfs.read_bytes, args=[f"{root}/0000.bin"]).start()
+        is_down.wait()
+        share = next((share for share in range(1, processes) if not os.fork()), 0)
+        with ThreadPoolExecutor(64) as pool:
+            reads = pool.map(steadyfs.read_bytes, [f"{root}/{n:04d}.bin" for n in range(share, 64, processes)])
+            print("waiting", flush=True)
+            assert all(len(data) == 20_000 for data in reads)
+        if share:
+            os._exit(0)
+        assert not any(os.wait()[1] for _ in range(1, processes))
+    """
+    mount.set(hang=1)
+    child = start(script, mount.path, processes)
+    try:
+        assert [child.stdout.readline() for _ in range(processes)] == ["waiting\n"] * processes
+        time.sleep(2.5)  # for second attempts and further probes
+        assert 1 < mount.counters()["waiting"] <= 16
+    finally:
+        mount.set(hang=0)
+        finish(child)

@@ -145,6 +145,7 @@ def test_use_cache_false_keeps_retries_and_stores_nothing(mount, source, cache):
 @pytest.mark.parametrize(
     ("kind", "remote"),
     [(kind, True) for kind in ("nfs4", "cifs", "lustre", "fuse.s3fs", "fuse", "macfuse", "smbfs", "9p")]
+    + [(kind, True) for kind in ("fakeowner", "gfs2", "ocfs2", "cvfs", "auristorfs")]
     + [(kind, False) for kind in ("ext4", "overlay", "fuseblk", "fuse.fuse-overlayfs", "fusectl", "apfs", "NTFS")],
 )
 def test_which_file_systems_are_remote(kind, remote):
@@ -153,7 +154,7 @@ def test_which_file_systems_are_remote(kind, remote):
 
 def test_the_default_cache_folder_is_on_a_local_disk(mount, tmp_path, monkeypatch):
     def chosen():
-        return os.path.dirname(place.cache_folder(CacheSettings(), mounts.MountTable()))
+        return os.path.dirname(place.choose(CacheSettings(), mounts.MountTable()).folder)
 
     for name in (*place.JOB_SCRATCH, "TEMP"):
         monkeypatch.delenv(name, raising=False)
@@ -175,7 +176,7 @@ def test_without_a_local_disk_it_runs_uncached_and_warns(mount, source, monkeypa
     assert len(warned()) == 1 and "no local disk" in warned()[0]
     with steadyfs.local_path(mount.path / "a") as copy:
         assert Path(copy).read_bytes() == b"data"
-    assert "NOT SUITABLE: no local disk" in CliRunner().invoke(doctor, [str(mount.path)]).output
+    assert "NOT SUITABLE: found no local disk" in CliRunner().invoke(doctor, [str(mount.path)]).output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

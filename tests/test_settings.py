@@ -165,3 +165,15 @@ def test_a_working_folder_that_hangs_is_reported(mount, monkeypatch, warned):
     finally:
         mount.set(hang=0)
     assert "config file" in warned()[0]
+
+
+@pytest.mark.parametrize("first_use", [policy, steadyfs.configure])
+@pytest.mark.parametrize("named", [False, True])
+def test_the_config_file_stays_in_force_after_a_chdir(tmp_path, monkeypatch, first_use, named):
+    if named:
+        monkeypatch.setenv("STEADYFS_CONFIG", "steadyfs.toml")
+    use("[defaults]\ntimeout = 7", tmp_path)
+    first_use()
+    monkeypatch.chdir(tmp_path)
+    steadyfs.configure(max_open=3)
+    assert (policy().timeout, policy().max_open) == (7, 3)

@@ -1,15 +1,13 @@
 """A FUSE daemon that people use, with caches of its own, and a server that goes away."""
 
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import steadyfs
 
-from .rigs import fuse_mount, fuse_server
-from .rigs.servers import HOST, SftpServer
+from .rigs import daemons
+from .rigs.servers import SftpServer
 from .support import KB, MB, assert_nothing_left, make_files, until
 
 OLD = 100_000  # seconds: long enough ago for a time in whole seconds to vouch for a file
@@ -17,7 +15,7 @@ OLD = 100_000  # seconds: long enough ago for a time in whole seconds to vouch f
 
 @pytest.fixture
 def server(tmp_path):
-    if reason := SftpServer.unavailable() or fuse_mount.unavailable() or (not shutil.which("sshfs") and "no sshfs"):
+    if reason := SftpServer.unavailable():
         pytest.skip(reason)
     with SftpServer(tmp_path / "server") as server:
         yield server
@@ -25,17 +23,8 @@ def server(tmp_path):
 
 @pytest.fixture
 def point(server, tmp_path):
-    point, login = tmp_path / "sshfs", server.storage_options
-    point.mkdir()
-    options = f"reconnect,IdentityFile={login['key_filename']},StrictHostKeyChecking=no,UserKnownHostsFile=/dev/null"
-    remote = f"{login['username']}@{HOST}:{server.root}"
-    with subprocess.Popen(["sshfs", "-f", "-p", str(server.proxy.port), "-o", options, remote, point]) as daemon:
-        try:
-            until(point.is_mount, 30)
-            yield point
-            fuse_server.unmount(point)
-        finally:
-            daemon.terminate()
+    with daemons.sshfs(server, tmp_path / "sshfs") as point:
+        yield point
 
 
 def test_a_hit_is_checked_and_a_change_is_seen_as_soon_as_open_sees_it(server, point):

@@ -12,7 +12,7 @@ import types
 import pytest
 
 import steadyfs
-from steadyfs._base import locks, system
+from steadyfs._base import descriptor, locks, system
 from steadyfs._cache import cache as cache_module
 from steadyfs._cache import index, loans, packs, store, upkeep
 from steadyfs._read import blocks, process, reader, stream
@@ -94,8 +94,6 @@ CALLS = (
     "pread",
     "pwrite",
     "pwritev",
-    "quick_pread",
-    "quick_pwrite",
     "scandir",
     "stat",
     "lstat",
@@ -112,7 +110,7 @@ class Disk:
     def __init__(self, patch, nth, strike, for_good=True):
         self.calls, self._nth, self._strike, self._for_good = 0, nth, strike, for_good
         self._lock = threading.Lock()
-        for module in (index, packs, store, loans, locks, system):
+        for module in (index, packs, store, loans, locks, descriptor, system):
             for name, value in list(vars(module).items()):
                 if isinstance(value, types.ModuleType) and name in ("os", "shutil", "tempfile"):
                     patch.setattr(
@@ -153,7 +151,7 @@ def lifetime(cached, cache, monkeypatch):
     def restore():
         fresh(cache)
         shutil.copytree(cache.with_name("saved"), cache)
-        process.current().job.join("", "", 8)
+        process.current().job.join("", "")
 
     def live(everything=False):
         for name, data in [*files.items()] * 3 + [*old.items()] * everything:
@@ -238,7 +236,7 @@ def test_the_kill_sweep_catches_an_entry_that_is_published_before_its_bytes(life
         while later:
             index.pwrite(*later.pop())
 
-    monkeypatch.setattr(store, "quick_pwrite", lambda *args: later.append(args))
+    monkeypatch.setattr(store, "pwrite", lambda *args: later.append(args))
     monkeypatch.setattr(store.Store, "_enter", enter_and_then_write)
     with pytest.raises(AssertionError, match="damaged"):
         sweep_kills(lifetime, monkeypatch)

@@ -1,5 +1,6 @@
 """S3, HTTP and SFTP on real servers, behind a proxy that cuts, stalls and refuses."""
 
+import base64
 import contextlib
 import errno
 import gzip
@@ -477,7 +478,8 @@ def test_a_job_that_reads_from_many_hosts_keeps_few_shared_pages(server, tmp_pat
         ports = [stack.enter_context(FaultyProxy(server.port)).port for _ in range(3)]
         stack.enter_context(pytest.MonkeyPatch.context()).setattr("steadyfs._base.job._MOST_MOUNTS", 2)
         assert [steadyfs.read_bytes(f"http://127.0.0.1:{port}/everywhere") for port in ports] == [b"data"] * 3
-    assert steadyfs.stats()["misses"] == 3 and len(list(tmp_path.glob("run/*/slots.*"))) == 2
+    assert steadyfs.stats()["misses"] == 3
+    until(lambda: command("status") and len(list(tmp_path.glob("run/*/slots.*"))) == 2, 30)
 
 
 @only("http")
@@ -508,3 +510,24 @@ def test_any_other_protocol_reads_large_files_by_range_and_one_version_of_each(m
     assert steadyfs.read_bytes("memory://ranged/small") == b"new"
     monkeypatch.undo()
     memory.rm("/ranged", recursive=True)
+
+
+@only("http")
+def test_a_login_that_has_expired_costs_no_cached_file(server):
+    files = put(server, "kept", 20, KB)
+    urls = [url.replace("/kept/", "/private/kept/") for url in files]
+    login = base64.b64encode(f"{server.user}:{server.password}".encode()).decode()
+    steadyfs.configure(storage_options={"headers": {"Authorization": f"Basic {login}"}})
+    read_all(urls)
+    logins = server.folder / "htpasswd"
+    valid = logins.read_text()
+    logins.write_text("")
+    try:
+        steadyfs.prefetch(urls)
+        for url in urls:
+            with pytest.raises(PermissionError):
+                steadyfs.read_bytes(url)
+    finally:
+        logins.write_text(valid)
+    assert list(read_all(urls).values()) == list(files.values())
+    assert steadyfs.stats()["hits"] == 20

@@ -2,7 +2,10 @@
 
 import multiprocessing
 import os
+import ssl
+import subprocess
 import sys
+import textwrap
 import threading
 from concurrent.futures import ProcessPoolExecutor
 
@@ -105,3 +108,35 @@ def test_a_fork_while_a_read_is_stalled_spoils_neither_side(mount, source, both_
     until(lambda: mount.counters()["waiting"])
     assert in_worker("fork", read_all, [mount.path / "0001.bin"]) == [files["0001.bin"]]
     assert steadyfs.read_bytes(mount.path / "0000.bin") == files["0000.bin"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_storage_option_that_cannot_be_pickled_stops_no_worker(cached, method):
+    steadyfs.configure(mounts={"memory://": {"storage_options": {"ssl": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}}})
+    assert in_worker(method, read_all, [write(cached / "a", b"data")]) == [b"data"]
+
+
+def test_a_worker_that_needs_such_an_option_says_so_and_does_not_go_without():
+    steadyfs.configure(storage_options={"ssl": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)})
+    with pytest.raises(steadyfs.ConfigError, match="ssl cannot be pickled"):
+        in_worker("spawn", read_all, ["memory://a"])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_workers_that_are_first_to_import_steadyfs_are_one_job(cached, method):
+    script = """
+        import multiprocessing, sys
+
+        def epoch():
+            import steadyfs
+            steadyfs.read_bytes(sys.argv[1])
+            print(steadyfs.stats()["misses"], steadyfs.stats()["hits"])
+
+        if __name__ == "__main__":
+            for _ in range(3):
+                worker = multiprocessing.get_context(sys.argv[2]).Process(target=epoch)
+                worker.start(), worker.join()
+    """
+    train = write(cached / "train.py", textwrap.dedent(script).encode())
+    done = subprocess.run([sys.executable, train, write(cached / "a", b"data"), method], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["1 0", "1 1", "1 2"], done.stderr

@@ -84,10 +84,19 @@ def test_an_outage_after_it_has_expired(export, point, warned, pause):
         assert waiting.result(60) == other_data
 
 
-@pytest.mark.parametrize("point", ["direct"], indirect=True)
 def test_an_outage_before_the_first_touch(export, point):
     path = point / export.name / write(export / "a", b"data").name
     outage("on")
     with subprocess.Popen("sleep 5; nfs-outage off", shell=True):
         assert steadyfs.read_bytes(path) == b"data"
     assert steadyfs.stats()["retries"]
+
+
+def test_a_first_use_just_after_another_process_failed_to_mount_it(export, point):
+    """The automounter then says "not found" at once, without trying."""
+    path = point / export.name / write(export / "a", b"data").name
+    steadyfs.configure(), steadyfs.stats()
+    outage("on")
+    assert not os.path.exists(path)
+    outage("off")
+    assert steadyfs.read_bytes(path) == b"data"

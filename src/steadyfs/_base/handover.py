@@ -5,16 +5,32 @@ its parent's `_config` table. Unlike the environment, that reaches the children 
 running, and keeps credentials out of programs that are not workers.
 """
 
+import contextlib
 import multiprocessing
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-_first = multiprocessing.parent_process() or multiprocessing.current_process()
+import psutil
 
-#: A job is named by its first process and the time when it imported steadyfs.
-values: dict[str, Any] = {"job": f"{_first.pid}-{time.time_ns()}"}
+
+def _job_name() -> str:
+    """A job is named by its first process and the time when it imported steadyfs.
+
+    If it never did, its workers agree on the time when it started. They do not meet, as each epoch has new ones.
+    """
+    parent = multiprocessing.parent_process()
+    # Under spawn and forkserver, there is no parent_process() yet while the worker's arguments are unpickled.
+    starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    pid = parent.pid if parent else os.getppid() if starting else None
+    with contextlib.suppress(psutil.Error):
+        if pid:
+            return f"{pid}-{int(psutil.Process(pid).create_time() * 1e9)}"
+    return f"{pid or os.getpid()}-{time.time_ns()}"
+
+
+values: dict[str, Any] = {"job": _job_name()}
 #: Run in a new worker once `values` has arrived.
 on_arrival: list[Callable[[], None]] = []
 

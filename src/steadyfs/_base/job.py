@@ -1,6 +1,7 @@
 """A job is a process together with its workers. They share counters, mount health and warnings."""
 
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -12,13 +13,15 @@ from xxhash import xxh32_intdigest
 from . import board
 from .board import Board
 from .locks import LockFile
-from .pages import Page, shared_folder
+from .pages import Page
 from .system import scandir, stat
 
 log = logging.getLogger("steadyfs")
 
 # A job that reads from thousands of web hosts must not fill shared memory with their pages.
 _MOST_MOUNTS = 32
+#: Each process that has a page of slots mapped holds one of these locks in it, which keeps the file from being removed.
+_USERS = range(1 << 24, 1 << 30)
 
 
 def tag_of(job: str) -> int:
@@ -28,28 +31,34 @@ def tag_of(job: str) -> int:
 class Job:
     """The shared folder holds `job.NAME`, `job.NAME.MOUNT` for each mount that it reads, and `slots.MOUNT`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, folder: str | None) -> None:
         self.name = name
         self.tag = tag_of(name)
         self.started = int(name.partition("-")[2]) / 1e9
-        self._folder = shared_folder()
+        self._folder = folder
         self._own = Board(self._page(f"job.{name}", board.SIZE))
         self._boards: dict[str, Board] = {}
+        self._slot_pages = itertools.count(1)
 
-    def join(self, mount: str, label: str, slots_size: int) -> tuple[Board, "memoryview[float]", Page]:
-        """The mount's board, this process's counters for it, and the page of slots that all jobs share."""
+    def join(self, mount: str, label: str) -> tuple[Board, "memoryview[float]"]:
+        """The mount's board, and this process's counters for it."""
         if not self._boards:
             self._own.own_row()  # its lock shows that the job lives, also from another container
             self.running()
         if mount not in self._boards and len(self._boards) >= _MOST_MOUNTS:
-            return Board(Page(board.SIZE)), self._own.own_row(), Page(slots_size)
+            return Board(Page(board.SIZE)), self._own.own_row()
         if mount not in self._boards:
             self._boards[mount] = Board(self._page(f"job.{self.name}.{mount}", board.SIZE))
             self._boards[mount].label = label
-        return self._boards[mount], self._boards[mount].own_row(), self.slots(mount, slots_size)
+        return self._boards[mount], self._boards[mount].own_row()
 
     def slots(self, mount: str, size: int) -> Page:
-        return self._page(f"slots.{mount}", size)
+        """The page of slots that all jobs share. Its file lasts while any process has it."""
+        if not next(self._slot_pages) % _MOST_MOUNTS:
+            self.running()
+        page = self._page(f"slots.{mount}", size)
+        page.try_lock(_USERS[xxh32_intdigest(f"{self.name} {os.getpid()}".encode()) % len(_USERS)])
+        return page
 
     def boards(self, job: str) -> dict[str, Board]:
         """A job's boards, by mount."""
@@ -72,8 +81,9 @@ class Job:
             with contextlib.suppress(OSError):
                 if parts[0] == "job":
                     unused = parts[1] not in running
-                else:  # a job may have joined since the listing, and touched it
-                    unused = parts[1] not in mounts and stat(path).st_mtime < time.time() - 60
+                else:  # a process touches it just before it takes its lock
+                    idle = parts[1] not in mounts and stat(path).st_mtime < time.time() - 1
+                    unused = idle and not LockFile.at(path).is_locked(_USERS.stop)
                 if unused:
                     os.unlink(path)
         return running
@@ -100,7 +110,7 @@ class Job:
 
     def is_running(self, job: str) -> bool:
         pid, _, started = job.partition("-")
-        with contextlib.suppress(psutil.Error, ValueError):
+        with contextlib.suppress(psutil.Error, ValueError, KeyError):  # at exit, psutil misses its own module
             first = psutil.Process(int(pid))
             if first.create_time() < int(started) / 1e9 + 2 and first.status() != psutil.STATUS_ZOMBIE:
                 return True

@@ -1,34 +1,47 @@
 """Numbered locks in a file, exclusive between threads and between processes, and freed when their process dies."""
 
+import contextlib
+import functools
 import os
 import threading
+import time
 import weakref
 
-from .system import Descriptor, stat, try_lock, unlock
+import psutil
+
+from .descriptor import Descriptor
+from .system import lock_holder, stat, try_lock, unlock
 
 # Far past any data, because Windows refuses to read a range that another process has locked.
 _FIRST_LOCK = 1 << 40
+_LOOKS_A_SECOND = 20  # at whether a lock's holder is stopped
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So a process opens
 # each file once, and a forked child goes on using the descriptors that it inherited.
 _opened: weakref.WeakValueDictionary[str, "LockFile"] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_opening = threading.RLock()
 
 
 class LockFile(Descriptor):
     __slots__ = ("_held",)
 
     def __init__(self, path: str) -> None:
-        super().__init__(path, os.O_CREAT)
+        super().__init__(path, os.O_RDWR | os.O_CREAT)
         self._held: dict[int, object] = {}
 
     @staticmethod
     def at(path: str) -> "LockFile":
-        with _opening:
+        # Not without end: a signal handler that has interrupted the holder may be waiting for this thread.
+        opening = _opening
+        is_held = opening.acquire(timeout=0.5)
+        try:
             file = _opened.get(path)
             if file is None or not file.is_at(path):
                 file = _opened[path] = LockFile(path)
             return file
+        finally:
+            if is_held:
+                opening.release()
 
     def is_at(self, path: str) -> bool:
         try:
@@ -40,13 +53,14 @@ class LockFile(Descriptor):
         mine = object()
         if self._held.setdefault(number, mine) is not mine:
             return False
-        if try_lock(self.fd, _FIRST_LOCK + number):
+        if not self.is_open() or try_lock(self._fd, _FIRST_LOCK + number):  # locks only save work
             return True
         del self._held[number]
         return False
 
     def unlock(self, number: int) -> None:
-        unlock(self.fd, _FIRST_LOCK + number)
+        if self.is_open():
+            unlock(self._fd, _FIRST_LOCK + number)
         self._held.pop(number, None)
 
     def is_locked(self, count: int) -> bool:
@@ -56,10 +70,31 @@ class LockFile(Descriptor):
         unlock(self.fd, _FIRST_LOCK, count)
         return False
 
+    def holder(self, number: int) -> int:
+        """The process that holds a lock; 0 if it cannot be told."""
+        if number in self._held:
+            return os.getpid()
+        with contextlib.suppress(OSError):
+            return lock_holder(self.fd, _FIRST_LOCK + number)
+        return 0
+
+    def is_holder_stopped(self, number: int) -> bool:
+        """A process keeps its locks after Ctrl-Z or SIGSTOP, and may never go on."""
+        pid = self.holder(number)
+        return pid not in (0, os.getpid()) and _is_stopped(pid, int(time.monotonic() * _LOOKS_A_SECOND))
+
+
+@functools.lru_cache(maxsize=64)
+def _is_stopped(pid: int, moment: int) -> bool:
+    """`moment` only makes the remembered answer expire."""
+    with contextlib.suppress(psutil.Error, OSError, KeyError):  # at exit, psutil misses its own module
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
 
 def _after_fork() -> None:
     global _opening
-    _opening = threading.Lock()
+    _opening = threading.RLock()
     for file in _opened.values():
         file._held = {}
 

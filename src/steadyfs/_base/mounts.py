@@ -1,27 +1,34 @@
 """Which mount a path is on, found without touching any mount that could hang."""
 
 import contextlib
-import io
+import ctypes
+import functools
 import os
 import re
 import select
+import struct
 import sys
-import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import psutil
 
-from .system import scandir
+from . import system
+from .descriptor import Descriptor
+from .system import pread, real_open, scandir, stat
+from .threads import new_lock
 
 _NETWORK = re.compile(
     r"nfs.*|cifs|smb.*|ceph|lustre|gpfs|beegfs|wekafs|panfs|pvfs2|orangefs|glusterfs|afs|afpfs|webdav|davfs|dvs|9p"
-    r"|virtiofs|vboxsf|drvfs|prl_fs|autofs|fuse|fuse\..*|.+fuse.*"
+    r"|auristorfs|gfs2|ocfs2|cvfs|acfs|cxfs|coda|fhgfs"
+    r"|virtiofs|vboxsf|vmhgfs|drvfs|prl_fs|fakeowner|autofs|fuse|fuse\..*|.+fuse.*"
 )
 # FUSE file systems that hold a local disk or a container's root. fuseblk is NTFS or exFAT.
 _LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuse.lxcfs", "fuse.snapfuse", "fuse.portal")
+_DECRYPTING = re.compile("gocryptfs|encfs|cryfs|securefs|ecryptfs|cryptomator|kbfs", re.IGNORECASE)
 _MOST_LINKS = 40
+_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Mount:
     root: str = "/"  # the folder of `source` that a bind mount shows
     options: str = field(default="", compare=False)
     device: int = field(default=0, compare=False)  # its files' st_dev, where the table says
+    #: For an anonymous mount, what tells this mounting from any other at its place; empty if the system will not say.
+    mounting: str = field(default="", compare=False)
 
     @property
     def remote(self) -> bool:
@@ -40,6 +49,31 @@ class Mount:
     @property
     def fuse(self) -> bool:
         return "fuse" in self.kind
+
+    @functools.cached_property
+    def writable(self) -> bool:
+        return "ro" not in self.options.split(",")
+
+    @property
+    def program(self) -> str:
+        """A FUSE mount's daemon. Some name themselves in the type, and some in the source."""
+        return self.kind.partition(".")[2] or self.source
+
+    @property
+    def anonymous(self) -> bool:
+        """Whether the table leaves open what is mounted, so that another mounting may show other files alike.
+
+        A bare word is a program's name or a bucket's, of which any folder may be mounted. An image can be rebuilt.
+        """
+        if self.source.startswith("/dev/loop"):
+            return True
+        names_a_place = re.search("[:/]", self.source) and not self.source.startswith("/dev/")
+        return self.fuse and self.remote and ("squashfuse" in self.kind or not names_a_place)
+
+    @property
+    def decrypts(self) -> bool:
+        bare_source = self.source if self.fuse and "/" not in self.source else ""
+        return _DECRYPTING.search(f"{self.kind} {bare_source.partition('@')[0]}") is not None
 
     @property
     def made_up(self) -> bool:
@@ -57,10 +91,12 @@ class Resolved(NamedTuple):
     links: tuple[tuple[str, str], ...]  # the symlinks that were followed, and their targets
 
 
-def _read_table(mountinfo: io.FileIO | None) -> list[Mount]:
+def _read_table(mountinfo: Descriptor | None) -> list[Mount]:
     if mountinfo:  # psutil leaves out a bind mount's root, without which two containers' /data would look alike
-        mountinfo.seek(0)
-        return [_parse_mountinfo(line) for line in mountinfo.readall().splitlines()]
+        text = bytearray()
+        while chunk := pread(mountinfo.fd, _CHUNK, len(text)):
+            text += chunk
+        return [_parse_mountinfo(line) for line in bytes(text).splitlines()]
     return [
         Mount(disk.mountpoint, "smb" if "remote" in disk.opts.split(",") else disk.fstype, disk.device, "/", disk.opts)
         for disk in psutil.disk_partitions(all=True)
@@ -73,36 +109,58 @@ def _parse_mountinfo(line: bytes) -> Mount:
     device = 0
     if sys.platform == "linux":
         device = os.makedev(*map(int, fields[2].split(b":")))
-    return Mount(os.fsdecode(fields[4]), kind, source, os.fsdecode(fields[3]), options, device)
+    mount = Mount(os.fsdecode(fields[4]), kind, source, os.fsdecode(fields[3]), options, device)
+    return replace(mount, mounting=_mounting(fields[2].decode(), mount.fuse)) if mount.anonymous else mount
+
+
+def _mounting(device: str, fuse: bool) -> str:
+    """Mount ids and device numbers are reused at once. Inode numbers in sysfs and disk sequence numbers are not."""
+    with contextlib.suppress(OSError):
+        number = stat(f"/sys/class/bdi/{device}").st_ino if fuse else _first_line(f"/sys/dev/block/{device}/diskseq")
+        return f"{_first_line('/proc/sys/kernel/random/boot_id')} {number}"
+    return ""
+
+
+def _first_line(path: str) -> str:
+    with real_open(path) as file:
+        return file.readline().strip()
+
+
+def _has_changed(mountinfo: Descriptor) -> bool:
+    """Since the last time that this was asked."""
+    if sys.platform != "linux":
+        return False
+    request = struct.pack("ihh", mountinfo.fd, select.POLLPRI, 0)
+    return bool(system.libc_with_gil.poll(ctypes.create_string_buffer(request), 1, 0))
+
+
+def _open_mountinfo() -> Descriptor | None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if sys.platform == "linux":
+            return Descriptor("/proc/self/mountinfo", os.O_RDONLY)
+    return None
 
 
 class MountTable:
     def __init__(self, used: dict[str, Mount] | None = None) -> None:
         #: Remote mounts that were read from. One that leaves the table has dropped: its files are not just missing.
         self.used = dict(used or {})
-        self._lock = threading.RLock()  # under `install`, psutil's own calls come back here
+        self._lock = new_lock(self)
         self._mounts: dict[str, Mount] = {}
         self._read_at = -1e9
-        self._changes = None
-        self._watched: io.FileIO | None = None
-        if sys.platform == "linux":
-            # Kept open, so that reading the table cannot fail for want of a descriptor.
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                self._watched = io.FileIO("/proc/self/mountinfo")
-                self._changes = select.poll()
-                self._changes.register(self._watched, select.POLLPRI)
-
-    def __del__(self) -> None:
-        if self._watched:
-            self._watched.close()
+        self._mountinfo = _open_mountinfo()  # kept open, so that reading it cannot fail for want of a descriptor
 
     def current(self) -> dict[str, Mount]:
-        """The mounts, by their case-normalised mount point."""
+        """The mounts, by their case-normalised mount point. It is the same dict for as long as nothing changes."""
         with self._lock:
             now = time.monotonic()
-            if (self._changes and self._changes.poll(0)) or now - self._read_at > (30 if self._changes else 1):
-                self._read_at = now
-                self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table(self._watched)}
+            try:
+                changed = self._mountinfo and _has_changed(self._mountinfo)
+            except OSError:  # the program has closed it
+                changed, self._mountinfo = True, _open_mountinfo()
+            if changed or now - self._read_at > (30 if self._mountinfo else 1):
+                self._read_at = now  # first: under `install`, psutil's own calls come back here
+                self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table(self._mountinfo)}
             return self._mounts
 
     def has_dropped(self, mount: Mount) -> bool:

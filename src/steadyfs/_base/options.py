@@ -6,6 +6,7 @@ import errno
 import json
 import math
 import os
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -25,8 +26,9 @@ class Policy:
     max_open: int = 128
     revalidate: float = 0  # how long a check holds: 0 is "always", infinity is "never"
     retry_also: frozenset[int] = frozenset()
-    use_cache: bool | None = None  # None: for all but local disks
+    use_cache: bool | None = None  # None: for all but local disks and mounts that decrypt
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    source: str | None = None  # what is mounted, in place of the mount table's word
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,25 @@ class CacheSettings:
         if isinstance(self.min_free, int) and 0 < self.min_free < 1000:
             return f'min_free is {self.min_free} bytes; give it a unit, as in "15%" or "20GB"'
         return None
+
+
+class LeftBehind:
+    """Stands, in a worker, for a storage option that could not be sent to it."""
+
+
+class StorageOptions(dict[str, Any]):
+    """Every worker gets the settings, also those that read no URL. So one that cannot be pickled must not stop it."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return StorageOptions, ({key: value if can_pickle(value) else LeftBehind() for key, value in self.items()},)
+
+
+def can_pickle(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:  # each class has its own way to refuse
+        return False
+    return True
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
@@ -104,7 +125,13 @@ def _table(value: object) -> dict[str, Any]:
         value = json.loads(value) if isinstance(value, str) else value
     if not isinstance(value, Mapping):
         raise ValueError("expected a table (in the environment, a JSON object)")
-    return dict(value)
+    return StorageOptions(value)
+
+
+def _label(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip() or "\0" in str(value):
+        raise ValueError('expected a name for what is mounted, such as "imagenet-v1"')
+    return str(value).strip()
 
 
 def folder(value: object) -> str:
@@ -132,6 +159,7 @@ POLICY: Parsers = {
     "revalidate": lambda value: _duration(value, always=0, never=math.inf),
     "retry_also": _errnos,
     "use_cache": _switch,
+    "source": _label,
     "storage_options": _table,
 }
 CACHE: Parsers = {"dir": folder, "max_size": size, "min_free": _size_or_share}

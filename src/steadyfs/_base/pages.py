@@ -1,32 +1,53 @@
 """Memory that all of a user's processes on this machine share: small mapped files in a private folder."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
 import weakref
 
 from .locks import LockFile
-from .system import USER, make_private
+from .mounts import MountTable
+from .system import access, make_private, user
 
-# A map holds a descriptor of its own, so the rule of one opening a process holds for it too.
+_MAP_FIXED = 0x10
 _mapped: weakref.WeakValueDictionary[str, "Page"] = weakref.WeakValueDictionary()
 
 
-def shared_folder() -> str | None:
+def shared_folder(table: MountTable) -> str | None:
     """The private folder. It ignores $TMPDIR, which differs between the jobs on one node."""
-    if override := os.environ.get("STEADYFS_RUNTIME_DIR"):
-        parents = [override]
-    elif sys.platform == "win32":
-        parents = [os.path.expandvars(r"%LOCALAPPDATA%\Temp")]
-    else:
-        parents = [parent for parent in ("/dev/shm", "/tmp", "/var/tmp") if os.access(parent, os.W_OK)]
-    for parent in parents:
-        folder = os.path.join(parent, f"steadyfs-run1-{USER}")
+    usual = ["/dev/shm", "/tmp", "/var/tmp"]
+    if sys.platform == "win32":
+        usual = [os.path.expandvars(r"%LOCALAPPDATA%\Temp")]
+    named = os.environ.get("STEADYFS_RUNTIME_DIR")
+    for parent in filter(None, [named, *usual]):
+        # Memory that is mapped from a mount would stop every thread when the mount hangs.
+        if table.resolve(os.path.abspath(parent)).mount.remote:
+            continue
+        folder = os.path.join(parent, f"steadyfs-run1-{user()}")
         with contextlib.suppress(OSError):
-            make_private(folder)
-            return folder
+            if parent == named or access(parent, os.W_OK):
+                make_private(folder)
+                return folder
+        if parent == named:
+            break
     return None
+
+
+def _map(fd: int, size: int) -> mmap.mmap:
+    """Python's own map of a file holds a descriptor. Closing that would end this process's locks on the file or, if
+    the program has closed it first, close a file of the program's. So the file is mapped over an anonymous map."""
+    if sys.platform == "win32":
+        return mmap.mmap(fd, size)
+    memory = mmap.mmap(-1, size)
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    if libc.mmap(address, ctypes.c_size_t(size), protection, flags, fd, ctypes.c_long(0)) != address.value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 class Page:
@@ -43,7 +64,7 @@ class Page:
                         os.posix_fallocate(file.fd, 0, size)
                     elif sys.platform != "win32":  # there, mapping it makes it grow
                         os.ftruncate(file.fd, size)
-                self.memory = mmap.mmap(file.fd, size)
+                self.memory = _map(file.fd, size)
                 self.file = file
                 os.utime(path)  # shows that it is in use; Windows may refuse
         if self.file is None:
@@ -71,3 +92,6 @@ class Page:
         if self.file is not None:
             self.file.unlock(number)
         self._held.discard(number)
+
+    def is_holder_stopped(self, number: int) -> bool:
+        return self.file is not None and self.file.is_holder_stopped(number)

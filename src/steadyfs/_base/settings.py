@@ -1,5 +1,6 @@
 """Settings from `configure()`, the environment and the config file, merged in that order of strength."""
 
+import contextlib
 import os
 import re
 import tomllib
@@ -15,6 +16,8 @@ from .options import CACHE, POLICY, CacheSettings, Policy
 from .system import real_open
 from .text import is_url, printable
 
+#: What platformdirs raises for a user with no $HOME and no passwd entry, as in many containers.
+NO_HOME = (RuntimeError, KeyError)
 _MOST_BYTES = 1 << 20
 _OTHER_VARIABLES = ("STEADYFS_CONFIG", "STEADYFS_ROOTS", "STEADYFS_RUNTIME_DIR")
 _FLAT_KEYS = (*POLICY, *(f"cache_{key}" for key in CACHE))
@@ -46,6 +49,12 @@ class Settings:
     def for_cache(self) -> CacheSettings:
         return CacheSettings(**{key: setting.value for key, setting in self.cache.items()})
 
+    def can_be_sent_whole(self) -> bool:
+        """Whether a worker gets all the storage options."""
+        tables = [self.defaults, *self.mounts.values()]
+        given = [table["storage_options"] for table in tables if "storage_options" in table]
+        return all(options.can_pickle(dict(setting.value)) for setting in given)
+
     def table(self, prefixes: Iterable[str]) -> Table:
         """The settings below `prefixes`, which go from the shortest to the longest."""
         table = dict(self.defaults)
@@ -58,8 +67,9 @@ def policy(table: Table) -> Policy:
     return Policy(**{key: setting.value for key, setting in table.items()})
 
 
-def load() -> Settings:
-    return _from_environment().over(_from_file())
+def load(folder: str = os.curdir) -> Settings:
+    """`folder` stands for the working folder, which the program may have left since."""
+    return _from_environment(folder).over(_from_file(folder))
 
 
 def from_arguments(arguments: Mapping[str, object]) -> Settings:
@@ -71,45 +81,48 @@ def from_arguments(arguments: Mapping[str, object]) -> Settings:
     return settings
 
 
-def _from_environment() -> Settings:
+def _from_environment(base: str) -> Settings:
     variables = {f"STEADYFS_{key.upper()}": key for key in _FLAT_KEYS}
     flat = {}
     for name, value in os.environ.items():
         if name.startswith("STEADYFS_") and name not in _OTHER_VARIABLES and value:
             _known(name, [*variables, *_OTHER_VARIABLES], "the environment")
             flat[variables[name]] = Setting(value, f"${name}")
-    return _from_flat(flat)
+    return _from_flat(flat, base)
 
 
-def _from_flat(flat: Table) -> Settings:
+def _from_flat(flat: Table, base: str = "") -> Settings:
     settings = Settings()
     for key, (value, origin) in flat.items():
         table, parsers = (settings.cache, CACHE) if key.startswith("cache_") else (settings.defaults, POLICY)
-        table |= _parse({key.removeprefix("cache_"): value}, parsers, origin, "")
+        table |= _parse({key.removeprefix("cache_"): value}, parsers, origin, base)
     return settings
 
 
-def _from_file() -> Settings:
+def _from_file(folder: str) -> Settings:
     named = os.environ.get("STEADYFS_CONFIG")
-    folders = (os.curdir, platformdirs.user_config_dir("steadyfs", False), *_site_folders())
-    for file in [named] if named else [os.path.join(folder, "steadyfs.toml") for folder in folders]:
+    usual = [os.path.join(place, "steadyfs.toml") for place in (folder, *_config_folders())]
+    for file in [os.path.join(folder, os.path.expanduser(named))] if named else usual:
         try:
-            with real_open(os.path.expanduser(file), "rb") as stream:
+            with real_open(file, "rb") as stream:
                 content = stream.read(_MOST_BYTES + 1)
         except OSError as error:
             # A folder that this user may not enter hides no config that was meant for them.
             if named or os.access(file, os.F_OK) or not isinstance(error, _ABSENT):
                 raise ConfigError(f"{printable(file)}: cannot read the config file: {error.strerror}") from None
         else:
-            return parse_file(content, os.path.abspath(os.path.expanduser(file)))
+            return parse_file(content, os.path.abspath(file))
     return Settings()
 
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
-def _site_folders() -> list[str]:
-    return platformdirs.site_config_dir("steadyfs", False, multipath=True).split(os.pathsep)
+def _config_folders() -> list[str]:
+    folders = []
+    with contextlib.suppress(*NO_HOME):
+        folders.append(platformdirs.user_config_dir("steadyfs", False))
+    return folders + platformdirs.site_config_dir("steadyfs", False, multipath=True).split(os.pathsep)
 
 
 def parse_file(content: bytes, file: str) -> Settings:

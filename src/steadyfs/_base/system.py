@@ -7,30 +7,28 @@ import os
 import struct
 import sys
 from builtins import open as real_open
-from collections.abc import Callable
-from os import lstat, scandir, stat
+from os import access, lstat, scandir, stat
 from stat import S_ISDIR
 
 __all__ = [
     "BINARY",
-    "USER",
     "WRITE_SIZE",
-    "Descriptor",
+    "access",
     "allocate",
     "descriptor_limit",
+    "lock_holder",
     "lstat",
     "make_private",
     "pread",
     "pwrite",
     "pwritev",
-    "quick_pread",
-    "quick_pwrite",
     "real_open",
     "scandir",
     "set_direct",
     "stat",
     "try_lock",
     "unlock",
+    "user",
 ]
 
 #: For larger writes Linux takes large runs of free pages, which a virtual machine may first have to get from its host.
@@ -41,7 +39,7 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     BINARY = os.O_BINARY
-    USER = os.environ.get("USERNAME", "user")
+    _USER = os.environ.get("USERNAME", "user")
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _END_OF_FILE, _LOCK_HELD = 38, 33
     _NS_FROM_1601_TO_1970 = 11_644_473_600 * 10**9
@@ -77,6 +75,9 @@ if sys.platform == "win32":
     def descriptor_limit() -> int:
         return 8192
 
+    def user() -> int | str:
+        return _USER
+
     def changed_at(fd: int) -> int:
         """When the file's data or attributes last changed, in ns since 1970; 0 if no such time is kept."""
         basic_info = (ctypes.c_int64 * 5)()
@@ -92,7 +93,7 @@ else:
     from os import pwrite as _pwrite
 
     BINARY = 0
-    USER = str(os.geteuid())
+    user = os.geteuid
 
     def descriptor_limit() -> int:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -128,9 +129,6 @@ def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
             group, size, offset = [], 0, offset + size
 
 
-# Letting go of the GIL for a microsecond's call costs two context switches while other threads want it, and a
-# fetch makes a dozen such calls to the cache and its locks. On 64-bit Linux they keep it.
-quick_pread, quick_pwrite = pread, pwrite
 _HELD = (errno.EAGAIN, errno.EACCES)  # any other errno means a disk without locks, which only save work
 
 
@@ -139,28 +137,33 @@ def set_direct(fd: int, on: bool) -> bool:
     return False
 
 
+def lock_holder(fd: int, offset: int) -> int:
+    """The process that has locked this byte. 0 if it cannot be told, as for one in another container."""
+    return 0
+
+
+if sys.platform == "linux":
+    #: Letting go of the GIL for a microsecond's call costs two context switches while other threads want it.
+    #: Only for calls that wait for no disk and no server, since all threads would wait with them.
+    libc_with_gil = ctypes.PyDLL(None, use_errno=True)
+
 if sys.platform == "linux" and sys.maxsize > 2**32:
-    _libc = ctypes.PyDLL(None, use_errno=True)
-    _long, _range = ctypes.c_long, struct.Struct("hhqqi4x").pack
-
-    def quick_pread(fd: int, size: int, offset: int, /) -> bytes:
-        buffer = (ctypes.c_char * size)()
-        return buffer.raw if _libc.pread(fd, buffer, size, _long(offset)) == size else pread(fd, size, offset)
-
-    def quick_pwrite(fd: int, data: bytes, offset: int) -> None:
-        if _libc.pwrite(fd, data, len(data), _long(offset)) != len(data):
-            pwrite(fd, data, offset)
+    _FLOCK = struct.Struct("hhqqi4x")
 
     def try_lock(fd: int, offset: int, size: int = 1) -> bool:
         """Lock a range for this process. The lock ends with the process, and is not inherited."""
-        failed = _libc.fcntl(fd, fcntl.F_SETLK, _range(fcntl.F_WRLCK, 0, offset, size, 0))
+        failed = libc_with_gil.fcntl(fd, fcntl.F_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, size, 0))
         return not failed or ctypes.get_errno() not in _HELD
 
     def unlock(fd: int, offset: int, size: int = 1) -> None:
-        _libc.fcntl(fd, fcntl.F_SETLK, _range(fcntl.F_UNLCK, 0, offset, size, 0))
+        libc_with_gil.fcntl(fd, fcntl.F_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, offset, size, 0))
+
+    def lock_holder(fd: int, offset: int) -> int:
+        *_, pid = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, 1, 0)))
+        return max(int(pid), 0)
 
     def set_direct(fd: int, on: bool) -> bool:
-        return not _libc.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT * on)
+        return not libc_with_gil.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT * on)
 
 elif sys.platform != "win32":
 
@@ -174,20 +177,6 @@ elif sys.platform != "win32":
     def unlock(fd: int, offset: int, size: int = 1) -> None:
         with contextlib.suppress(OSError):
             fcntl.lockf(fd, fcntl.LOCK_UN, size, offset)
-
-
-class Descriptor:
-    """A file that stays open while any thread refers to it, so that its number is never reused under one."""
-
-    __slots__ = ("__weakref__", "fd")
-
-    def __init__(self, path: str, flags: int = 0) -> None:
-        self.fd = -1
-        self.fd = os.open(path, os.O_RDWR | BINARY | flags, 0o600)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
 
 
 def make_private(folder: str) -> None:

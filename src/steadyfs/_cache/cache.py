@@ -2,17 +2,18 @@
 
 import errno
 import math
-import threading
+import os
 import time
 from time import monotonic
 
 from .._base.job import Job, tag_of
 from .._base.locks import LockFile
-from .._base.options import CacheSettings
 from .._base.text import printable
+from .._base.threads import new_lock
 from . import space
 from .index import CLAIMS, EVICTING, Entry
-from .store import Record, Store, seal
+from .place import Place
+from .store import NOT_THE_DISKS_FAULT, Record, Store, seal
 
 _LOOK_EVERY = 0.5  # seconds between looks at whether the folder is still there
 _REST = 5.0  # after a failure
@@ -22,17 +23,18 @@ _GHOST_LIFE = 86400.0
 _EVICTIONS_EARNED = 8
 _MOST_AT_ONCE = 256  # two buffers each, and writev takes 1,024
 _LONGEST_NAME = 65535
+_SHUN_FOR = 60.0
 
 
 class Cache:
-    def __init__(self, folder: str | None, settings: CacheSettings, job: Job) -> None:
-        self.folder = folder
-        self._settings = settings
+    def __init__(self, place: Place, job: Job) -> None:
+        self.folder, self._settings, self._problem = place
         self._job = job
         self._store: Store | None = None
-        self._opening = threading.Lock()
+        self._opening = new_lock(self)
         self._next_look = self._next_write = self._next_eviction = self._idle_since = 0.0
         self._evictions_left = 0
+        self._shunned: dict[int, float] = {}  # until when a process's claims are not waited for
 
     @property
     def max_size(self) -> int:
@@ -61,12 +63,27 @@ class Cache:
             pass
         except OSError as error:
             self._failed(error)
+            if error.errno in NOT_THE_DISKS_FAULT:
+                return None
         if data is None:
             self.drop(entry)
         return data
 
     def checked_since(self, entry: Entry, when: float) -> bool:
         return when <= entry.checked <= time.time() and entry.seal == seal(entry.checksum, entry.checked)
+
+    def was_checked_last(self, entry: Entry) -> bool:
+        """Whether the last thing to happen to the entry was a check by this job. A fetch is stamped as used later."""
+        is_ours = entry.job == self._job.tag and self.checked_since(entry, self._job.started)
+        return is_ours and entry.used == entry.checked
+
+    def doubt(self, entry: Entry) -> None:
+        """Keep an entry that the source would not vouch for, but serve it only after it has."""
+        try:
+            if self._store:
+                self._store.index.stamp(entry, entry.job, seal(entry.checksum, 0), 0, entry.used)
+        except OSError as error:
+            self._failed(error)
 
     def drop(self, entry: Entry) -> None:
         try:
@@ -111,8 +128,18 @@ class Cache:
 
     def claim(self, key: int) -> "Claim | None":
         """The right to fetch a file, so that others wait for it. None if another reader has it."""
-        file, number = self._store.index.file if self._store else None, CLAIMS + (key >> 80)
+        file, number = self._store.index.file if self._store else None, _claim_number(key)
         return Claim(file, number) if file is None or file.try_lock(number) else None
+
+    def is_claim_idle(self, key: int, overdue: bool) -> bool:
+        """Whether its holder is stopped. One that is frozen, or out of sight, shows by a claim that is overdue."""
+        if self._store is None:
+            return True
+        file, number = self._store.index.file, _claim_number(key)
+        holder = file.holder(number)
+        if overdue and holder != os.getpid():
+            self._shunned[holder] = monotonic() + _SHUN_FOR
+        return monotonic() < self._shunned.get(holder, 0) or file.is_holder_stopped(number)
 
     def _right_to_evict(self, store: Store, key: int) -> float | None:
         """None, or the time since which a running job must have left a pack idle for it to count as unused.
@@ -136,7 +163,7 @@ class Cache:
             return False
         if not store.index.file.try_lock(EVICTING):
             while not store.index.file.try_lock(EVICTING):
-                if monotonic() - began >= patience:  # its process may have been stopped
+                if monotonic() - began >= patience or store.index.file.is_holder_stopped(EVICTING):
                     self._next_eviction = monotonic() + 10 * patience
                     return False
                 time.sleep(0.005)
@@ -156,8 +183,9 @@ class Cache:
                 return self._store
             try:
                 if self._store and not self._store.is_there():
+                    if self._store.index.file.is_open():
+                        self._warn("was deleted")
                     self._store = None
-                    self._warn("was deleted")
                 if self._store:
                     self._store.index.header()
                     self._store.packs.close_removed()
@@ -165,9 +193,8 @@ class Cache:
                     self._store = Store(self.folder, self._settings)
                     if doubt := self._settings.doubt():
                         self._job.warn("units", doubt)
-                else:
-                    advice = "Set dir under [cache] to a folder on a local disk."
-                    self._job.warn("cache", f"found no local disk for the cache, so nothing is cached. {advice}")
+                if self._problem:
+                    self._job.warn("place", self._problem)
             finally:
                 self._next_look = monotonic() + (_LOOK_EVERY if self._store else _REST)
             return self._store
@@ -175,7 +202,9 @@ class Cache:
     def _failed(self, error: OSError) -> None:
         if error.errno == errno.ENOENT and self._store:
             self._next_look = 0  # deleted: start a new one
-        elif error.errno not in (errno.EMFILE, errno.ENFILE):  # no fault of the cache's
+        elif error.errno == errno.EBADF:  # the program has closed our descriptors: open them again
+            self._store, self._next_look = None, 0
+        elif error.errno not in NOT_THE_DISKS_FAULT:
             self._next_write = monotonic() + _REST
             self._warn(f"is failing ({printable(error.strerror or error)})")
 
@@ -183,6 +212,10 @@ class Cache:
         self._job.warn(
             "cache", f"the cache in {printable(self.folder)} {what}. Reads go to the source where they must."
         )
+
+
+def _claim_number(key: int) -> int:
+    return CLAIMS + (key >> 80)
 
 
 class Claim:

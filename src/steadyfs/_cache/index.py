@@ -5,7 +5,6 @@ It is read and written with pread and pwrite. Mapped, a truncated file or a full
 
 import os
 import struct
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,7 +12,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from .._base.locks import LockFile
-from .._base.system import pread, pwrite, quick_pread, quick_pwrite
+from .._base.system import pread, pwrite
+from .._base.threads import new_lock
 
 PAGE = 4096
 _SLOT = struct.Struct("<QQQIIIHHIIdd")
@@ -23,7 +23,7 @@ _GHOSTS = PAGE - 8 * SLOT  # where a bucket's entries end and its ghosts begin
 _STAMP = struct.Struct("<IIdd")  # the end of a slot
 _HEADER = struct.Struct("<QQQQ")
 _CHECKSUM = struct.Struct("<Q")
-_LOCK_PATIENCE = 5.0
+_USUAL_WAIT, _LOCK_PATIENCE = 0.1, 5.0
 _COPY_STEP = 4 * PAGE  # Linux keeps what one write made as one unit, and each later write into it pays for its size
 #: Lock numbers. Those from CLAIMS up are for single files.
 _WRITING, EVICTING, CLAIMS = 0, 1, 2
@@ -67,32 +67,31 @@ class Index:
 
     def __init__(self, path: str) -> None:
         self.file = LockFile.at(path)
-        self._fd = self.file.fd
         self._mask = 0
-        self._threads = threading.Lock()
+        self._threads = new_lock(self)
         self._stuck = False
         self.header()
 
     def find(self, key: int) -> Entry | None:
         start = PAGE + (key & self._mask) * PAGE
-        page = quick_pread(self._fd, PAGE, start)
+        page = pread(self.file.fd, PAGE, start)
         at = _position(page, key)
         return None if at < 0 else tuple.__new__(Entry, (*_SLOT.unpack_from(page, at), start + at))
 
     def stamp(self, entry: Entry, job: int, seal: int, checked: float, used: float) -> None:
         """Note a use, without the lock. If another entry has taken the slot meanwhile, the seal will not fit it."""
-        quick_pwrite(self._fd, _STAMP.pack(job, seal, checked, used), entry.at + SLOT - _STAMP.size)
+        pwrite(self.file.fd, _STAMP.pack(job, seal, checked, used), entry.at + SLOT - _STAMP.size)
 
     def has_grown(self) -> bool:
         mask = self._mask
-        if int.from_bytes(quick_pread(self._fd, 8, 0), "little") == mask + 1:
+        if int.from_bytes(pread(self.file.fd, 8, 0), "little") == mask + 1:
             return False
         self.header()
         return mask != self._mask
 
     def header(self) -> Header | None:
         """None if it is missing or damaged."""
-        raw = quick_pread(self._fd, _HEADER.size + 8, 0)
+        raw = pread(self.file.fd, _HEADER.size + 8, 0)
         if raw[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(raw[: _HEADER.size])):
             self._mask = max(self.buckets_on_disk(), 1) - 1
             return None
@@ -101,7 +100,7 @@ class Index:
         return header
 
     def buckets_on_disk(self) -> int:
-        pages = os.fstat(self._fd).st_size // PAGE - 1
+        pages = os.fstat(self.file.fd).st_size // PAGE - 1
         return 1 << pages.bit_length() - 1 if pages > 0 else 0
 
     def entries(self) -> Iterator[Entry]:
@@ -109,7 +108,7 @@ class Index:
         self.header()
         mask, step = self._mask, 64
         for first in range(0, mask + 1, step):
-            pages = pread(self._fd, min(step, mask + 1) * PAGE, PAGE + first * PAGE)
+            pages = pread(self.file.fd, min(step, mask + 1) * PAGE, PAGE + first * PAGE)
             for number, fields in enumerate(_SLOT.iter_unpack(pages[: len(pages) - len(pages) % SLOT])):
                 if fields[3] and fields[0] & mask == first + number // (PAGE // SLOT):
                     yield tuple.__new__(Entry, (*fields, PAGE + first * PAGE + number * SLOT))
@@ -134,27 +133,27 @@ class Index:
         began = time.monotonic()
         while not self.file.try_lock(_WRITING):
             waited = time.monotonic() - began
-            self._stuck |= waited > _LOCK_PATIENCE
+            self._stuck |= waited > _LOCK_PATIENCE or (waited > _USUAL_WAIT and self.file.is_holder_stopped(_WRITING))
             if self._stuck:
                 raise TimeoutError("another process holds its lock, and may have been stopped")
             time.sleep(min(waited / 4, 0.01))
 
     def write_header(self, header: Header) -> None:
         raw = _HEADER.pack(header.buckets, header.pack, header.end, header.rest)
-        quick_pwrite(self._fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
+        pwrite(self.file.fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
         self._mask = header.buckets - 1
 
     def truncate(self, size: int) -> None:
-        os.ftruncate(self._fd, size)
+        os.ftruncate(self.file.fd, size)
 
     def write(self, entry: Fields, packs: Callable[[], set[int]], dry: bool = False) -> bool:
         """Put an entry in its key's slot or a free one. False if its bucket is full."""
         bucket = entry[0] & self._mask
         start = PAGE + bucket * PAGE
-        page = quick_pread(self._fd, PAGE, start).ljust(PAGE, b"\0")
+        page = pread(self.file.fd, PAGE, start).ljust(PAGE, b"\0")
         at = _position(page, entry[0])
         if at >= _GHOSTS:
-            quick_pwrite(self._fd, _FREE, start + at)
+            pwrite(self.file.fd, _FREE, start + at)
         if not 0 <= at < _GHOSTS:
             at = _position(page, 0)
         if not 0 <= at < _GHOSTS:
@@ -166,36 +165,36 @@ class Index:
             )
             if (at := _position(page, 0)) < 0:
                 return False
-            quick_pwrite(self._fd, page, start)
+            pwrite(self.file.fd, page, start)
         if not dry:
-            quick_pwrite(self._fd, _SLOT.pack(*entry), start + at)
+            pwrite(self.file.fd, _SLOT.pack(*entry), start + at)
         return True
 
     def write_ghost(self, ghost: Fields, outdated: float) -> None:
         """The first ghosts stay. If each new one displaced an old one, none would last the epoch that it must."""
         start = PAGE + (ghost[0] & self._mask) * PAGE + _GHOSTS
-        slots = quick_pread(self._fd, PAGE - _GHOSTS, start).ljust(PAGE - _GHOSTS, b"\0")
+        slots = pread(self.file.fd, PAGE - _GHOSTS, start).ljust(PAGE - _GHOSTS, b"\0")
         at = _position(slots, ghost[0])
         if at < 0:
             times = (fields[-1] for fields in _SLOT.iter_unpack(slots))
             at = next((n * SLOT for n, when in enumerate(times) if not outdated < when <= ghost[-1]), -1)
         if at >= 0:
-            quick_pwrite(self._fd, _SLOT.pack(*ghost), start + at)
+            pwrite(self.file.fd, _SLOT.pack(*ghost), start + at)
 
     def remove(self, old: Entry) -> None:
         """Remove an entry, unless it has been replaced since it was found."""
         start = PAGE + (old.key & self._mask) * PAGE
-        page = quick_pread(self._fd, PAGE, start)
+        page = pread(self.file.fd, PAGE, start)
         at = _position(page, old.key)
         if at >= 0 and _SLOT.unpack_from(page, at)[:5] == old[:5]:
-            quick_pwrite(self._fd, _FREE, start + at)
+            pwrite(self.file.fd, _FREE, start + at)
 
     def double(self, header: Header) -> None:
         """Append a copy of the table. Each entry is then in its new bucket, and its other copy is dropped lazily."""
         size = header.buckets * PAGE
         for done in range(0, size, _COPY_STEP):
             length = min(_COPY_STEP, size - done)
-            pwrite(self._fd, pread(self._fd, length, PAGE + done).ljust(length, b"\0"), PAGE + size + done)
+            pwrite(self.file.fd, pread(self.file.fd, length, PAGE + done).ljust(length, b"\0"), PAGE + size + done)
         header.buckets *= 2
         self.write_header(header)
 

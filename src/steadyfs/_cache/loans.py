@@ -5,31 +5,34 @@ import os
 import re
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
 from cachetools import TTLCache
+from xxhash import xxh32_intdigest
 
+from .._base.descriptor import Descriptor
 from .._base.errors import SourceUnavailableError
 from .._base.job import Job
-from .._base.system import Descriptor, make_private, real_open, scandir
+from .._base.locks import LockFile
+from .._base.system import make_private, real_open, scandir
 from .._base.text import printable
-from .._base.threads import try_thread
+from .._base.threads import new_lock, try_thread
 
 T = TypeVar("T")
-_NAME = re.compile(r"loan-(\d+-\d+)-\w+")
+_NAME = re.compile(r"(?P<loan>loan-(?P<job>\d+-\d+)-\w+)(-\w+)?")
 _OPEN_FILES = "/proc/self/fd"
 _MOST_KEPT, _KEPT_FOR = 8, 60.0  # files, and seconds after the last use
 
 
 class Loans:
-    def __init__(self, folder: str | None, job: Job) -> None:
+    def __init__(self, folder: str | None, job: Job, only_there: bool = False) -> None:
+        self._only_there = only_there
         self._folder = folder
         self._job = job
         self._swept = False
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._recent: TTLCache[object, Descriptor | None] = TTLCache(_MOST_KEPT, _KEPT_FOR)
         self._tending = False
 
@@ -41,7 +44,7 @@ class Loans:
         """
         with self._lock:
             wanted_again, kept = content in self._recent, self._recent.get(content)
-        if kept is None:
+        if kept is None or not kept.is_open():
             with self.unnamed(fill) as copy:
                 if not (wanted_again and os.path.isdir(_OPEN_FILES)):
                     self._note(content, None)
@@ -85,22 +88,23 @@ class Loans:
 
     @contextlib.contextmanager
     def named(self, name: str, fill: Callable[[IO[bytes]], None]) -> Iterator[str]:
-        def make(parent: str | None) -> str:
-            folder = tempfile.mkdtemp(prefix=f"loan-{self._job.name}-", dir=parent)
-            try:
+        def make(parent: str | None) -> tuple[str, contextlib.ExitStack]:
+            loan = f"loan-{self._job.name}-{os.urandom(8).hex()}"
+            with contextlib.ExitStack() as undo:
+                if parent and (locks := _locks_in(parent)).try_lock(_lock_of(loan)):
+                    undo.callback(locks.unlock, _lock_of(loan))
+                folder = tempfile.mkdtemp(prefix=f"{loan}-", dir=parent)
+                undo.callback(shutil.rmtree, folder, ignore_errors=True)
                 with open(os.path.join(folder, name), "wb") as file:
                     fill(file)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            return folder
+                return folder, undo.pop_all()
 
-        folder, owner = self._somewhere(make), os.getpid()
+        (folder, undo), owner = self._somewhere(make), os.getpid()
         try:
             yield os.path.join(folder, name)
         finally:
             if os.getpid() == owner:
-                shutil.rmtree(folder, ignore_errors=True)
+                undo.close()
 
     def sweep(self) -> int:
         """Remove the copies that killed jobs left behind, and count them."""
@@ -108,11 +112,15 @@ class Loans:
         if not self._folder:
             return 0
         with scandir(self._folder) as entries:
-            loans = [(entry.path, found[1]) for entry in entries if (found := _NAME.fullmatch(entry.name))]
-        left = [path for path, job in loans if not self._job.is_running(job)]
-        for path in left:
-            shutil.rmtree(path, ignore_errors=True)
-        return len(left)
+            loans = [found for entry in entries if (found := _NAME.fullmatch(entry.name))]
+        removed = 0
+        for found in loans:
+            lock = _lock_of(found["loan"])
+            if not self._job.is_running(found["job"]) and (locks := _locks_in(self._folder)).try_lock(lock):
+                shutil.rmtree(os.path.join(self._folder, found[0]), ignore_errors=True)
+                locks.unlock(lock)
+                removed += 1
+        return removed
 
     def _somewhere(self, make: Callable[[str | None], T]) -> T:
         """Beside the cache or, if that disk fails, in the system's temporary folder."""
@@ -124,9 +132,20 @@ class Loans:
                 return make(self._folder)
             except OSError as error:
                 named = str(error.filename or self._folder)
-                if isinstance(error, SourceUnavailableError) or not (
-                    named.startswith(self._folder) or self._folder.startswith(named + os.sep)
+                if (
+                    self._only_there
+                    or isinstance(error, SourceUnavailableError)
+                    or not (named.startswith(self._folder) or self._folder.startswith(named + os.sep))
                 ):
                     raise  # it is about the source
                 self._job.warn("cache", f"cannot write to {printable(self._folder)} ({error.strerror})")
         return make(None)
+
+
+def _locks_in(folder: str) -> LockFile:
+    """A container that shares only this folder sees neither our processes nor our job, but it does see these locks."""
+    return LockFile.at(os.path.join(folder, "loans"))
+
+
+def _lock_of(loan: str) -> int:
+    return xxh32_intdigest(loan.encode())

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import re
-import threading
 
 from cachetools import FIFOCache
 
-from .._base.system import Descriptor, descriptor_limit, scandir, stat
+from .._base.descriptor import Descriptor
+from .._base.system import descriptor_limit, scandir, stat
+from .._base.threads import new_lock
 
 _NAME = re.compile(r"pack-([0-9a-f]{8})")
 
@@ -16,7 +17,7 @@ class Packs:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._open: FIFOCache[int, Descriptor] = FIFOCache(max(4, min(512, descriptor_limit() // 8)))
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._opened_more = False
 
     def path(self, pack: int) -> str:
@@ -44,7 +45,7 @@ class Packs:
         while True:
             pack = int.from_bytes(os.urandom(4)) or 1
             with contextlib.suppress(FileExistsError):
-                Descriptor(self.path(pack), os.O_CREAT | os.O_EXCL)
+                Descriptor(self.path(pack), os.O_RDWR | os.O_CREAT | os.O_EXCL)
                 return pack
 
     def remove(self, pack: int) -> None:
@@ -54,6 +55,11 @@ class Packs:
             os.truncate(self.path(pack), 0)  # frees the space even while other processes have it open
             with contextlib.suppress(PermissionError):  # Windows, until they have closed it
                 os.unlink(self.path(pack))
+
+    def shorten(self, pack: int, size: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if stat(self.path(pack)).st_size > size:
+                os.truncate(self.path(pack), size)
 
     def numbers(self) -> set[int]:
         with scandir(self._folder) as entries:

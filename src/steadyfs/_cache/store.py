@@ -1,5 +1,6 @@
 """Entries on disk: reading, adding and removing them within the size limits. Every method may raise OSError."""
 
+import errno
 import os
 import shutil
 import struct
@@ -9,13 +10,16 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
+from .._base.descriptor import Descriptor
 from .._base.options import CacheSettings
-from .._base.system import Descriptor, allocate, make_private, pread, pwritev, quick_pwrite
+from .._base.system import allocate, make_private, pread, pwrite, pwritev
 from .index import PAGE, Entry, Fields, Header, Index
 from .packs import Packs
 
 #: What an entry holds: a whole file, the size of a large one, or a block of a large one.
 WHOLE, HEAD, BLOCK = range(3)
+#: Errors that say nothing about an entry or the cache's disk.
+NOT_THE_DISKS_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBADF)
 _LARGEST_ENTRY = 32 << 20
 _WRITTEN_UNDER_LOCK = 128 << 10
 _LOW = (1 << 64) - 1
@@ -83,7 +87,7 @@ class Store:
         data = pread(file.fd, entry.size, entry.offset)
         if _checksum(key, data, entry.version, entry.kind) == entry.checksum:
             return data
-        if not os.fstat(file.fd).st_size:
+        if not os.fstat(file.fd).st_size or (len(data) < entry.size and self.find(entry.key) is None):
             raise FileNotFoundError
         return None
 
@@ -109,7 +113,7 @@ class Store:
             pack, offset, header.end = header.pack, header.end, header.end + size
             self.index.write_header(header)
             if size <= _WRITTEN_UNDER_LOCK:
-                quick_pwrite(file.fd, b"".join(parts), offset)
+                pwrite(file.fd, b"".join(parts), offset)
                 self._enter(records, sums, pack, offset, header)
                 return 0
             allocate(file.fd, offset, size)  # so that the pack's size counts the write to come
@@ -165,6 +169,13 @@ class Store:
             self._recount(header)
             self.index.write_header(header)
         self._spendable = 0
+
+    def shorten_pack(self, pack: int, size: int, beyond: list[Entry]) -> None:
+        """Remove the end of a pack that is no longer the open one, and the entries that lie there."""
+        for entry in beyond:
+            self.remove(entry)
+        self.packs.shorten(pack, size)
+        self.remove_packs([])
 
     def empty_index(self) -> None:
         with self.index:

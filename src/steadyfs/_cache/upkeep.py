@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from . import space
 from .index import Entry
 from .names import key_of, path_of
-from .store import Store
+from .store import NOT_THE_DISKS_FAULT, Store
 
 
 @dataclass
@@ -54,7 +54,7 @@ def clear(store: Store, matches: Callable[[str], bool] | None = None) -> Finding
         store.remove_packs(list(packs))
         store.empty_index()
     else:
-        space.rewrite(store, touched, lambda entry: True)
+        space.rewrite(store, dict.fromkeys(touched, 0), lambda entry: True)
     return removed
 
 
@@ -64,5 +64,7 @@ def _is_sound(store: Store, entry: Entry) -> bool:
         return store.load(key, entry) is not None and key % 2**64 == entry.key
     except FileNotFoundError:
         raise
-    except OSError:  # a bad sector
-        return False
+    except OSError as error:
+        if error.errno in NOT_THE_DISKS_FAULT:
+            raise
+        return False  # a bad sector

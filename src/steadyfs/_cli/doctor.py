@@ -55,6 +55,7 @@ def doctor(path: str, as_json: bool) -> int:
         resolved, mount, _ = owner.table.resolve(absolute(path))
         report["mount"] = {"point": mount.point, "type": mount.kind, "source": redact(mount.source)}
         report["mount"] |= {"options": mount.options, "remote": mount.remote}
+        report["mount"] |= {"anonymous": mount.anonymous, "decrypts": mount.decrypts}
         table = owner.router.table_for(resolved, os.path.abspath(path))
     report["settings"] = _settings(Policy(), table) | _settings(CacheSettings(), owner.settings.cache, "cache.")
     report["mounts_in_config"] = [redact(prefix) for prefix in owner.settings.mounts]
@@ -155,11 +156,9 @@ def _uncached(target: Target) -> Target:
 def _cache_disk() -> Report:
     owner = process.current()
     if (folder := owner.cache.folder) is None:
-        return {"folder": None, "suitable": False, "problem": "no local disk was found"}
+        return {"folder": None, "suitable": False, "problem": owner.place.problem}
     path, mount, _ = owner.table.resolve(folder)
     report: Report = {"folder": folder, "type": mount.kind, "ends_with_job": ends_with_job(folder)}
-    if mount.remote:  # asking it anything could hang
-        return report | {"suitable": False, "problem": "it is on a network mount"}
     while not os.path.exists(path):
         path = os.path.dirname(path)
     disk, floor = shutil.disk_usage(path), owner.cache_settings.min_free
@@ -170,7 +169,7 @@ def _cache_disk() -> Report:
         <= (floor if isinstance(floor, int) else floor * disk.total),
         owner.cache_settings.doubt(): True,
     }
-    problem = next((text for text, found in problems.items() if found), None)
+    problem = owner.place.problem or next((text for text, found in problems.items() if found), None)
     with contextlib.suppress(OSError):
         report |= cache_report()
     return report | {"free": disk.free, "suitable": problem is None, "problem": problem}
@@ -195,12 +194,18 @@ def _advice(report: Report) -> Iterator[str]:
         yield "Reading one file at a time wastes round trips: use steadyfs.torch.DataLoader, or prewarm."
     if mount["remote"] and report["settings"]["revalidate"]["value"] == "always":
         yield 'If these files never change, set revalidate = "never" for them: a hit then costs no round trip.'
+    if mount.get("decrypts") and report["settings"]["use_cache"]["value"] == "automatic":
+        yield "This mount decrypts, so nothing is cached. If the cache's disk may hold its files, set use_cache = true."
+    elif mount.get("anonymous") and report["settings"]["source"]["value"] == "automatic":
+        setting = f'source = "a name for this data" under [mounts."{mount["point"]}"]'
+        yield f"The mount table does not say what is mounted here, so a remount starts cold unless you set {setting}."
     if {"soft", "softerr"} & set(options):
         yield "A soft mount turns an outage into errors, and os.path.exists into False. `steadyfs run` covers both."
     if "noac" in options or "actimeo=0" in options:
         yield "Attribute caching is off, which adds round trips to every read. steadyfs does not need it off."
     if not cache["suitable"]:
-        yield f"The cache is not suitable: {cache['problem']}. Under [cache], dir should be a local SSD with room."
+        problem = cache["problem"].removesuffix(".")
+        yield f"The cache is not suitable: {problem}. Under [cache], dir should be a local SSD with room."
     if cache.get("ends_with_job"):
         yield "The cache folder ends with the job, so each job starts cold. Set dir under [cache] to keep it."
     if limits["descriptors"] < 4096:
@@ -219,9 +224,10 @@ def _show(report: Report) -> None:
         say(f"  latency: {source['latency_ms']:.2f} ms a round trip")
     if "files_read" in source:
         pace = f"{output.size(source['bytes_per_second'])}/s, {source['files_per_second']:,.0f} files/s"
-        say(f"  throughput: {pace}, over {source['files_read']} files read one at a time")
+        say(f"  throughput: {pace}, over {output.counted(source['files_read'], 'file')} read one at a time")
     if "retries" in source:
-        say(f"  FAULTS: {source['retries']:,} calls failed, the last with {failure(source['last_errno'])}")
+        failed = output.counted(source["retries"], "call")
+        say(f"  FAULTS: {failed} failed, the last with {failure(source['last_errno'])}")
     if "error" in source:
         say(f"  PROBLEM: {source['error']}")
     say(f"Settings (config file: {report['config_file'] or 'none'})")

@@ -30,9 +30,10 @@ class Outage(RuntimeError):
 class Calls:
     def __init__(self, roots: Roots) -> None:
         self.target = roots.target
+        self._is_read_only = _files.is_read_only  # a finaliser may open a file after this module's names are gone
 
     def open(self, original: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        target = self.target(file) if _files.is_read_only(mode) else None
+        target = self.target(file) if self._is_read_only(mode) else None
         if target is None or len(args) > 4 or kwargs.get("opener") or not kwargs.get("closefd", True):
             return original(file, mode, *args, **kwargs)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("opener", "closefd")}
@@ -73,12 +74,13 @@ class Calls:
             return False
 
     def access(self, original: Callable[..., bool], /, path: Any, mode: int, **kwargs: Any) -> bool:
-        target = None if kwargs else self.target(path)
-        if target is None:
+        follow = kwargs.get("follow_symlinks", True)
+        target = self.target(path, follow) if kwargs.get("dir_fd") is None else None
+        if target is None or not isinstance(mode, int):
             return original(path, mode, **kwargs)
-        exists = self.test(True, None, os.path.exists, path)
-        # access(2) gives no errno to tell a fault from a refusal, so a refusal is asked for again.
-        return exists and (mode == os.F_OK or any(original(path, mode) for _ in range(8)))
+        if not self.test(follow, None, os.path.exists, path):
+            return False
+        return mode == os.F_OK or bool(tree.ask_access(target, lambda path: original(path, mode, **kwargs)).result())
 
     def listdir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
         target = self.target("." if path is None else path)

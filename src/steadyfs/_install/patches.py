@@ -72,7 +72,10 @@ class Patches:
             self._function(os, name, getattr(calls, name))
         for name, (follow, kind) in _TESTS.items():
             self._function(os.path, name, functools.partial(calls.test, follow, kind))
-        self._function(os, "walk", reraising)
+        self._function(os.path, "ismount", answering)
+        for name in ("walk", "fwalk"):
+            if hasattr(os, name):
+                self._function(os, name, reraising)
         self._function(glob, "iglob", reraising)
         self._methods(pathlib.Path, ("glob", "rglob", "walk"), reraising)
         if sys.version_info >= (3, 14):

@@ -1,6 +1,7 @@
 """Telling, in a microsecond or two, whether a path is below one of the roots."""
 
 import os
+import sys
 import threading
 from time import monotonic
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ class _Folder(NamedTuple):
 class Roots:
     """It does not ask the router about other paths, as routing sets up a source, and may trigger an automount."""
 
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, roots: list[str]) -> None:
         table = process.current().table
         self._roots = {os.path.normcase(folder) for root in roots for folder in (root, table.resolve(root).path)}
@@ -35,6 +38,8 @@ class Roots:
 
     def target(self, path: Any, follow: bool = True) -> Target | None:
         """None for a path that is to be left alone."""
+        if self._is_finalizing():  # no thread of ours runs any more, and our modules may be gone
+            return None
         try:
             full = path if type(path) is str else os.fsdecode(path)
             if not full.startswith("/") or os.sep != "/":
@@ -47,17 +52,15 @@ class Roots:
             except KeyError:
                 expires = 0
             if expires < monotonic():
-                if (owner := process.unless_building()) is None:
+                if process.is_own_call():
                     return None
-                inside, local, roots, _ = self._look_at(parent, owner.table)
+                inside, local, roots, _ = self._look_at(parent, process.mount_table())
             linked = local and link_target(full) is not None
             if not (inside or linked or (roots and os.path.normcase(name) in roots)) or (linked and not follow):
                 return None
-            if (owner := process.unless_building()) is None:
+            if process.is_own_call() or (linked and not self._hold(full, process.mount_table().resolve(full).path)):
                 return None
-            if linked and not self._hold(full, owner.table.resolve(full).path):
-                return None
-            target = owner.router.locate(path)
+            target = process.current().router.locate(path)
         except (TypeError, ValueError, FileNotFoundError):  # a descriptor, or a mistake for the original to report
             return None
         return target if target.route.source else None

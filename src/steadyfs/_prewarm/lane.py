@@ -259,7 +259,7 @@ class Lane:
     # On the source's threads
 
     def _warm(self, file: _File, block: Block | None, get: Callable[[Call[Any]], Got], call: Call[Any]) -> _Outcome:
-        content, hit, kept = get(call)
+        content, hit, kept, _ = get(call)
         if isinstance(content, Large):
             if content.spool:
                 content.spool.close()

@@ -39,11 +39,12 @@ class Run:
         self._began = time.monotonic()
         self._lock = threading.Lock()
         self._batches: deque[bytes] = deque()
-        self._own_batches: deque[bytes] = deque()  # with protocols that another process may not know
+        self._own_batches: deque[bytes] = deque()  # with protocols or options that another process may not have
         self._folders: list[str] = []
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
         self._stopped = threading.Event()
+        self._can_send_options = process.current().settings.can_be_sent_whole()
         self._lanes = count_lanes(options.jobs, options.rate)
 
     def failed(self, path: str, error: OSError) -> None:
@@ -102,7 +103,7 @@ class Run:
             raise self._errors[0]
         if not batch:
             return
-        portable = all(urls.is_tuned(path) for path in batch if is_url(path))
+        portable = all(self._can_send_options and urls.is_tuned(path) for path in batch if is_url(path))
         with self._lock:
             self.report.matched += len(batch)
             (self._batches if portable else self._own_batches).append(zlib.compress(pickle.dumps(batch), 1))

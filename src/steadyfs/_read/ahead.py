@@ -1,14 +1,14 @@
 """Read-ahead: calls started on a hint, held until their file is read, bounded in number, bytes and age."""
 
-import threading
+import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import cores
-from .._base.threads import try_thread
+from .._base.threads import new_lock, try_thread
 from .._source.call import Call, Cancelled
 from .._source.source import Source
 from .routes import Target
@@ -27,7 +27,7 @@ class Budget:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._held: dict[object, int] = {}
         self._total = 0
         self.typical = 1 << 20
@@ -55,13 +55,20 @@ class Budget:
             self._total -= self._held.pop(call, 0)
 
 
+class _Hint(NamedTuple):
+    target: Target
+    position: int  # among all hints
+
+
 class Ahead:
     def __init__(self, make_call: Callable[[Target, Source], Call[Any] | None]) -> None:
         self._make_call = make_call
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._budget = Budget(MOST_BYTES)
-        self._hints: OrderedDict[bytes, Target] = OrderedDict()
-        self._calls: dict[bytes, tuple[Call[Any], float, Target]] = {}
+        self._hints: OrderedDict[bytes, _Hint] = OrderedDict()
+        self._calls: dict[bytes, tuple[Call[Any], float, _Hint]] = {}
+        self._positions = itertools.count()
+        self._last_taken = -1  # a position
         self._unwanted: list[bytes] = []
         self._tending = False
         self._last_used = 0.0
@@ -75,16 +82,18 @@ class Ahead:
             self._drop_unwanted()
             for target in targets:
                 if target.route.source and target.name not in self._calls and len(self._hints) < MOST_HINTS:
-                    self._hints[target.name] = target
+                    self._hints.setdefault(target.name, _Hint(target, next(self._positions)))
             self._start_more()
 
     def take(self, name: bytes) -> Call[Any] | None:
         """The call for this file, if one was started and has not failed. Each is handed out once."""
-        if self.withheld and any(name in names for names in list(self.withheld.values())):
+        if self.withheld and self._is_withheld(name):
             return None
         with self._lock:
             if self._unwanted:
                 self._drop_unwanted()
+            if self._hints:
+                self._follow_reader(name)
             call = self._remove(name)
             self._start_more()
         return call if call and call.error is None else None
@@ -92,6 +101,23 @@ class Ahead:
     def drop(self, names: Iterable[bytes]) -> None:
         """These will not be read after all. It takes no lock, so that a finaliser may call it."""
         self._unwanted.extend(names)
+
+    def _is_withheld(self, name: bytes) -> bool:
+        return any(name in names for names in list(self.withheld.values()))
+
+    def _follow_reader(self, name: bytes) -> None:
+        """Let go of the files that the reader has skipped, so that those which wait for their turn get it."""
+        hint = self._calls[name][2] if name in self._calls else self._hints.get(name)
+        if hint is None:
+            return
+        step, self._last_taken = hint.position - self._last_taken, hint.position
+        if not 0 < step <= MOST_FILES:  # a single look at a file far ahead is no skip
+            return
+        keep_from = hint.position - len(self._calls) // 4  # threads, and a sample's several files, come in any order
+        in_order = itertools.chain((started for _, _, started in self._calls.values()), self._hints.values())
+        skipped = [old.target.name for old in itertools.takewhile(lambda old: old.position < keep_from, in_order)]
+        self._unwanted += itertools.filterfalse(self._is_withheld, skipped)
+        self._drop_unwanted()
 
     def _drop_unwanted(self) -> None:
         while self._unwanted:
@@ -113,18 +139,18 @@ class Ahead:
         now = self._last_used = monotonic()
         if self._budget.refusals:  # files that were larger than expected get back in line
             self._budget.refusals = 0
-            for name, (refused, _, target) in reversed(list(self._calls.items())):
+            for name, (refused, _, hint) in reversed(list(self._calls.items())):
                 if isinstance(refused.error, Cancelled):
                     self._remove(name)
-                    self._hints[name] = target
+                    self._hints[name] = hint
                     self._hints.move_to_end(name, last=False)
         core = cores.current() if self._hints and self._budget.typical <= SMALL else None
         while self._hints and len(self._calls) < MOST_FILES and self._budget.has_room(len(self._calls)):
-            name, target = self._hints.popitem(last=False)
-            source = target.route.source
+            name, hint = self._hints.popitem(last=False)
+            target, source = hint.target, hint.target.route.source
             if source and (call := self._make_call(target, source)):
                 call.reserve, call.core = self._budget.reserve, core if target.route.mount else None
-                self._calls[name] = call, now, target
+                self._calls[name] = call, now, hint
                 source.pool.submit(call)
         self.pending = bool(self._calls or self._hints)
         if self.pending and not self._tending:

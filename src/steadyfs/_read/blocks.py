@@ -20,13 +20,14 @@ class FileChangedError(OSError):
 
 
 class Blocks:
-    def __init__(self, target: Target, large: Large, distrust: bool = False) -> None:
+    def __init__(self, target: Target, large: Large) -> None:
         self.size = large.version.size
+        vouched = large.version.token and large.version.settled and not large.distrust
         #: The same for the same bytes. None if the source cannot vouch for that.
-        self.identity = (target.name, large.version) if large.version.token and large.version.settled else None
+        self.identity = (target.name, large.version.token) if vouched else None
         self._target = target
         self._large = large
-        self._distrust = distrust
+        self._distrust = large.distrust
         self._owner = process.current()
         self._lock = threading.Lock()
         self._kept: dict[int, bytes] = {}
@@ -89,7 +90,10 @@ class Blocks:
                 self._coming[other] = self._start(source, other, urgent=False)
         if call and call.error and not call.urgent:  # it failed with nobody waiting
             call = self._start(source, number, urgent=True)
-        block = reader.count(source, got) if got else call and reader.wait(target, source, call, True, whole=False)
+        if got is None:
+            assert call is not None
+            got = reader.wait(target, source, call, True, whole=False)
+        block = reader.count(source, got)
         assert isinstance(block, bytes)
         return block
 

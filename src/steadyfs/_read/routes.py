@@ -7,22 +7,23 @@ import itertools
 import math
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
 from cachetools import FIFOCache, LRUCache
 
 from .._base import settings
+from .._base.errors import ConfigError
 from .._base.job import Job
 from .._base.mounts import Mount, MountTable, link_target
-from .._base.options import Policy
+from .._base.options import LeftBehind, Policy
 from .._base.settings import Settings, Table
 from .._base.text import is_url, redact
+from .._base.threads import new_lock
 from .._cache import names
-from .._source import urls
+from .._source import automount, urls
 from .._source.backend import Backend, ServerClock, Spool, token
 from .._source.call import Call
 from .._source.mounted import Mounted
@@ -31,7 +32,7 @@ from .._source.source import Source
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PATH_TYPES = (str, bytes, os.PathLike)
 
-REMEMBER = 2.0  # seconds until a new mount, or a folder that became a symlink, is noticed
+REMEMBER = 2.0  # seconds until a mount on a local folder, or a folder that became a symlink, is noticed
 _DEEPEST = 64  # folders, for recursion
 _NO_FILES = frozenset(["", ".", ".."])
 _WINDOWS = sys.platform == "win32"
@@ -49,7 +50,13 @@ class Route:
     links: tuple[tuple[str, str], ...] = ()
     apart: frozenset[str] = frozenset()  # names in the folder that are mount points or have settings of their own
     expires: float = math.inf
+    table: dict[str, Mount] | None = field(default=None, repr=False)  # the mounts that it was worked out from
     options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def secret(self) -> bool:
+        """Whether its files are decrypted by the mount, and so must not reach a disk."""
+        return self.mount is not None and self.mount.decrypts and not self.cached
 
 
 class Target(NamedTuple):
@@ -124,7 +131,7 @@ class Router:
         self._job = job
         self._spool = spool
         self._url_prefixes = {redact(prefix) for prefix in config.mounts if is_url(prefix)}
-        self._lock = threading.RLock()
+        self._lock = new_lock(self)
         self._known_layout: _Layout | None = None
         self._entrances: dict[str, str] = {}  # for each remote mount, the folder by which paths last led into it
         self._routes: FIFOCache[str, Route] = FIFOCache(1 << 15)
@@ -146,7 +153,7 @@ class Router:
             route: Route | None = self._routes[folder]
         except KeyError:
             route = None
-        if route is None or _is_outdated(route):
+        if route is None or self._is_outdated(route):
             route = self._renew(folder)
         if name in route.apart or (route.mount and route.source is None and link_target(full)):
             route = self._route(full)
@@ -207,42 +214,55 @@ class Router:
             return None
         (above, _, name), layout = folder.rpartition("/"), self._layout()
         parent = self._routes.get(above)
-        if parent is None or parent.expires != layout.expires or _is_outdated(parent):
+        if parent is None or parent.expires != layout.expires or self._is_outdated(parent):
             parent = self._renew(above)
         mount = parent.mount
         if name in parent.apart or not (mount and mount.remote) or mount.kind == "autofs":
             return None
         base, prefix = f"{parent.base}{name}/", f"{parent.prefix}{name}/"
         apart = layout.apart_in(base[:-1], folder)
-        return Route(
-            base, parent.source, parent.policy, parent.cached, prefix, mount, parent.links, apart, parent.expires
-        )
+        return replace(parent, base=base, prefix=prefix, apart=apart)
 
     def _route(self, path: str) -> Route:
+        layout = self._layout()  # first, so that a mount that comes meanwhile outdates the route
         resolved, mount, links = self._table.resolve(path)
         if mount.kind == "autofs":  # touching it mounts the real file system, or hangs
-            trap, policy = self._source_of(mount), settings.policy(self.table_for(resolved))
+            trap, policy = self._source_of(automount.key_of(mount, resolved)), settings.policy(self.table_for(resolved))
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 trap.run(Call(lambda call: trap.backend.info(call, True), resolved + os.sep, path, policy, True))
+            layout = self._layout()
             resolved, mount, links = self._table.resolve(path)
         spellings = [resolved] if ".." in path.split(os.sep) else [resolved, path]
         policy = settings.policy(self.table_for(*map(os.path.normpath, spellings)))
-        cached = mount.remote if policy.use_cache is None else policy.use_cache and not mount.made_up
-        layout, base = self._layout(), os.path.join(resolved, "")
+        by_default = mount.remote and not mount.decrypts
+        cached = by_default if policy.use_cache is None else policy.use_cache and not mount.made_up
+        base = os.path.join(resolved, "")
         apart = layout.apart_in(resolved, path.rstrip(os.sep))
-        prefix = names.join(f"{mount.kind} {redact(mount.source)} {mount.root}", base)
-        source = self._source_of(mount) if mount.remote or cached else None
+        prefix = names.join(f"{mount.kind} {policy.source or self._what_is_mounted(mount)} {mount.root}", base)
+        source = self._source_of(automount.key_of(mount, resolved)) if mount.remote or cached else None
         if mount.remote and not _WINDOWS:
             self._entrances[mount.point] = (links[0][0] if links else mount.point) + "/"
-        return Route(base, source, policy, cached, prefix, mount, links, apart, layout.expires)
+        return Route(base, source, policy, cached, prefix, mount, links, apart, layout.expires, layout.mounts)
+
+    def _what_is_mounted(self, mount: Mount) -> str:
+        if mount.anonymous:
+            return f"{redact(mount.source)} ({mount.mounting or self._job.name})"
+        return redact(mount.source)
+
+    def _is_outdated(self, route: Route) -> bool:
+        if route.expires < monotonic() or (route.source and route.table is not self._table.current()):
+            return True
+        return bool(route.links) and any(link_target(at) != to for at, to in route.links)
 
     def _source_of(self, mount: Mount) -> Source:
         if mount.remote and mount.kind != "autofs":
             self._table.used[os.path.normcase(mount.point)] = mount
         # An export mounted twice is one server. FUSE daemons give themselves any name.
-        identity = f"{mount.kind} {mount.source} {mount.point if mount.fuse else ''}"
+        is_key = automount.is_key(mount)
+        identity = f"{mount.kind} {mount.source} {mount.point if mount.fuse or is_key else ''}"
         label = f"{mount.point} ({mount.kind}, {mount.source})"
-        return self._source(identity, token(mount.point), label, lambda clock: Mounted(mount, self._table, clock))
+        backend = automount.Automount if is_key else Mounted
+        return self._source(identity, token(mount.point), label, lambda clock: backend(mount, self._table, clock))
 
     def _source(self, identity: str, variant: int, label: str, backend: Callable[[ServerClock], Backend]) -> Source:
         with self._lock:
@@ -265,12 +285,11 @@ class Router:
     def _route_url(self, url: str, place: str, login: str, extra: Mapping[str, Any]) -> Route:
         policy = settings.policy(self.table_for(place))
         options = {**policy.storage_options, **extra}
+        if left := [name for name, value in options.items() if isinstance(value, LeftBehind)]:
+            advice = "Call steadyfs.configure in the worker, or start workers with fork."
+            raise ConfigError(f"The storage option {left[0]} cannot be pickled, so this worker lacks it. {advice}")
         root, endpoint = urls.root_of(url), urls.endpoint(url, options)
         label = f"{root} at {endpoint}" if "://" in endpoint else root
         variant = token(url.partition(":")[0], urls.is_chain(url), login, options)
         source = self._source(label, variant, label, lambda clock: urls.backend(url, options, clock, self._spool))
         return Route("", source, policy, policy.use_cache is not False, names.join(endpoint, ""), options=extra)
-
-
-def _is_outdated(route: Route) -> bool:
-    return route.expires < monotonic() or bool(route.links and any(link_target(at) != to for at, to in route.links))

@@ -22,8 +22,8 @@ _RESTARTS = 5
 def fetch(target: Target, again: bool = False) -> bytes | Blocks | io.FileIO:
     """A file's bytes, the blocks of a large one, or an open local one. `again` goes past every cache."""
     owner, source = process.current(), target.route.source
-    if (seen := owner.reader.seen) is not None and not again:
-        seen.append(target)
+    if owner.reader.observers and not again:
+        owner.reader.note(target)
     if source is None:
         try:
             return io.FileIO(target.shown)
@@ -33,7 +33,7 @@ def fetch(target: Target, again: bool = False) -> bytes | Blocks | io.FileIO:
             if (source := target.route.source) is None:
                 raise
     content = owner.reader.read_again(target, source) if again else owner.reader.read(target, source)
-    return content if isinstance(content, bytes) else Blocks(target, content, again)
+    return content if isinstance(content, bytes) else Blocks(target, content)
 
 
 def read_all(target: Target) -> bytes:
@@ -127,7 +127,10 @@ class Stream(io.RawIOBase):
         self._require_open()
         if self._copy is None:
             identity = self.content.identity if isinstance(self.content, Blocks) else None
-            self._copy = process.current().loans.reusable(identity, self.copy_to)
+            if self.target.route.secret:  # a copy would lie on the disk decrypted
+                self._copy = io.FileIO(self.target.path)
+            else:
+                self._copy = process.current().loans.reusable(identity, self.copy_to)
             self._copy.seek(self._position)
         return self._copy.fileno()
 

@@ -46,6 +46,10 @@ def ask_info(target: Target, follow: bool = True) -> Pending:
     return Pending(target, lambda source, call: source.info(call, follow), lambda path: describe(local(path)))
 
 
+def ask_access(target: Target, allows: Callable[[str], bool]) -> Pending:
+    return Pending(target, lambda source, call: source.access(call, allows), allows)
+
+
 def ask_listing(target: Target) -> Pending:
     return Pending(target, Source.listing, lambda path: folders.listing(Call(id, path, path, Policy(), True)))
 

@@ -22,12 +22,21 @@ class Version(NamedTuple):
     size: int
     #: False while a further change could leave the token as it is. Such bytes are never passed off as checked.
     settled: bool = True
+    #: The token holds only a size and a time in whole seconds, which another file may well have too.
+    weak: bool = False
+    inode: int = 0
 
 
 class Fetched(NamedTuple):
     version: Version
     #: None for a large file, to be read by range. A temporary file for a large one that cannot be.
     data: bytes | IO[bytes] | None
+    secret: bool = False  # a link led into a mount that decrypts, so it must not be stored
+
+
+class Checked(NamedTuple):
+    version: Version
+    sample: bytes | None = None
 
 
 class Item(NamedTuple):
@@ -72,12 +81,13 @@ class Backend(ABC):
     width = 64
     #: Whether asking about a file holds it, or a connection, open, and so needs a slot.
     check_opens = False
-    #: Whether "not found" is worth a second look.
+    #: Whether "not found" is worth a second look: from opening a file or a folder, and from asking about one.
     loses_files = False
+    loses_names = False
 
     @abstractmethod
-    def check(self, call: Call[Any]) -> int:
-        """The file's token, no staler than opening it would show."""
+    def check(self, call: Call[Any], sample: Span | None) -> Checked:
+        """The file's version, no staler than opening it would show. With a weak one come the bytes in `sample`."""
 
     @abstractmethod
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:

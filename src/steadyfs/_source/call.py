@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from .._base.options import Policy
+from .writes import Watch
 
 T = TypeVar("T")
 
@@ -34,6 +35,9 @@ class Call(Generic[T]):
     distrust = False  # the last bytes did not decode, so no cache on the way may answer
     core: int | None = None  # to run on
     late = False  # counted as a timeout
+    opens = False  # it opens a file or a folder, and does not just ask about one
+    alone = False  # no other thread can run, so the caller's does the work, and waits for no claim and no slot
+    watch: Watch | None = None  # for writes to the file, while it is read ahead
     reserve: Callable[["Call[T]", int], None] | None = None
     on_done: Callable[["Call[T]"], None] | None = None
 

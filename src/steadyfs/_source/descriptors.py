@@ -10,10 +10,11 @@ import os
 import sys
 import time
 
+from .._base import descriptor
 from .._base.system import BINARY
 from .._base.threads import start_thread
 
-_open: dict[int, bool] = {}
+_open: dict[int, object] = {}  # with their marks
 _opening: list[None] = []  # one for each open that may have made a descriptor that is not listed yet
 _forking: list[None] = []
 _guarded = False
@@ -45,14 +46,23 @@ def acquire(path: str, flags: int = 0) -> int:
     _opening.append(None)
     try:
         fd = _open_file(path, os.O_RDONLY | BINARY | flags)
-        _open[fd] = True
+        _open[fd] = descriptor.mark(fd) if sys.platform == "linux" else None  # elsewhere it may cost a round trip
         return fd
     finally:
         _opening.pop()
 
 
+def _take(fd: int) -> bool:
+    """Whether it is the caller's to close: no other thread has, nor the program with `os.closerange`."""
+    try:
+        mark = _open.pop(fd)
+    except KeyError:
+        return False
+    return mark is None or descriptor.mark_of(fd) == mark
+
+
 def release(fd: int) -> None:
-    if _open.pop(fd, False):
+    if _take(fd):
         try:  # noqa: SIM105 (contextlib.suppress would double the cost)
             os.close(fd)
         except OSError:  # the descriptor is gone all the same, and nothing was written
@@ -69,7 +79,7 @@ def _abandon(fd: int) -> None:
 
 def _abandon_all() -> None:
     with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
-        threads = [start_thread(_abandon, fd) for fd in list(_open) if _open.pop(fd, False)]
+        threads = [start_thread(_abandon, fd) for fd in list(_open) if _take(fd)]
         until = time.monotonic() + 0.2
         for thread in threads:
             thread.join(max(0, until - time.monotonic()))

@@ -14,9 +14,9 @@ def _codes(*names: str) -> frozenset[int]:
 # By errno and never by class: ESHUTDOWN, for one, arrives as BrokenPipeError.
 _PASSING = (
     # The server or the FUSE daemon failed this one request.
-    _codes("EREMOTEIO", "EIO", "EAGAIN", "ETIMEDOUT", "EINTR", "EBUSY", "ECOMM", "EPROTO", "ENOLCK")
-    # The handle is stale; opening by path gets a new one.
-    | _codes("ESTALE")
+    _codes("EREMOTEIO", "EIO", "EAGAIN", "ETIMEDOUT", "EINTR", "EBUSY", "ECOMM", "EPROTO", "ENOLCK", "ECANCELED")
+    # The handle is stale, or the program has closed it; opening by path gets a new one.
+    | _codes("ESTALE", "EBADF")
     # The connection is gone, until the daemon or the server is back.
     | _codes("ENOTCONN", "ECONNABORTED", "ECONNRESET", "ECONNREFUSED", "ESHUTDOWN", "EPIPE", "ENOLINK")
     | _codes("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH", "ENETRESET")

@@ -1,20 +1,25 @@
 """Whether a mount is answering, as all of a job's processes see it, and the probe that finds out."""
 
 import errno
-import threading
 import time
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from .._base.threads import try_thread
-from .call import Call
+from .._base.board import ROWS
+from .._base.pages import Page
+from .._base.threads import new_lock, try_thread
+from .call import Call, Cancelled
 
 ANSWERED, DOWN_SINCE, _WATCHED, _PROBED, _ERRNO, CLOCK = range(6)
 _TICK = 0.05
 _PROBE_EVERY = 0.5
 _MOST_PROBES = 3
 _LINGER = 2.0
+# Each call to a mount that is down may stay in the kernel, and strike the server when it returns. So a job has a few
+# permits for them, which are locks on its board. A process with many calls stuck from before takes none.
+_ATTEMPT_PERMITS, _PROBE_PERMITS = range(ROWS, ROWS + 8), range(ROWS + 8, ROWS + 12)
+_MOST_UNDER_WAY = 12
 
 
 class Health:
@@ -22,16 +27,21 @@ class Health:
 
     def __init__(
         self,
+        page: Page,
         state: "memoryview[float]",
         probe: Callable[[Call[Any]], int | None],
         beat: Callable[[], bool],
+        on_rest: Callable[[], None],
         on_return: Callable[[], None],
     ) -> None:
         self.state = state
+        self.under_way: list[None] = []  # one for each of this process's attempts
+        self._page = page
         self._probe = probe
         self._beat = beat
+        self._on_rest = on_rest
         self._on_return = on_return
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._watching = False
         self._needed = 0.0
         self._doubted = 0.0
@@ -74,6 +84,26 @@ class Health:
         since = state[DOWN_SINCE]
         return monotonic() - since if since else 0
 
+    def wait_for_permit(self, call: Call[Any]) -> int | None:
+        """A permit, to be given back after one attempt, or None once the mount is up."""
+        call.queued = True
+        try:
+            while self.state[DOWN_SINCE]:
+                if len(self.under_way) < _MOST_UNDER_WAY and (permit := self._take(_ATTEMPT_PERMITS)):
+                    return permit
+                if call.over:
+                    raise Cancelled
+                time.sleep(_TICK)
+            return None
+        finally:
+            call.queued, call.heard = False, monotonic()
+
+    def give_back(self, permit: int) -> None:
+        self._page.unlock(permit)
+
+    def _take(self, permits: range) -> int | None:
+        return next(filter(self._page.try_lock, permits), None)
+
     def watch(self) -> None:
         self._needed = monotonic()
         if not self._watching:
@@ -94,6 +124,7 @@ class Health:
             with self._lock:
                 if not busy and monotonic() - self._needed > _LINGER:
                     self._watching, self._about = False, None
+                    self._on_rest()
                     return
             del about
             time.sleep(_TICK)
@@ -106,16 +137,20 @@ class Health:
         stuck = list(self._probes)
         if stuck and (len(stuck) >= _MOST_PROBES or now - stuck[-1] < timeout / 4 * 8 ** (len(stuck) - 1)):
             return
+        if (permit := self._take(_PROBE_PERMITS)) is None:
+            return
         self.state[_PROBED] = now
         self._probes.append(now)
-        if not try_thread(self._run_probe, about, now):
+        if not try_thread(self._run_probe, about, now, permit):
             self._probes.remove(now)
+            self.give_back(permit)
 
-    def _run_probe(self, about: Call[Any], began: float) -> None:
+    def _run_probe(self, about: Call[Any], began: float, permit: int) -> None:
         try:
             code = self._probe(about)
         finally:
             self._probes.remove(began)
+            self.give_back(permit)
         if code is None:
             self.answer()
         else:

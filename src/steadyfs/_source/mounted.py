@@ -14,16 +14,17 @@ from .._base.mounts import Mount, MountTable
 from .._base.system import lstat, stat
 from . import attributes, descriptors, faults, folders, reads
 from .attributes import Attributes
-from .backend import WHOLE_LIMIT, Backend, Fetched, Listing, ServerClock, Span, Version
+from .backend import WHOLE_LIMIT, Backend, Checked, Fetched, Listing, ServerClock, Span, Version
 from .call import Call
 
 # These answer getattr from a cache of their own, which only an open refreshes.
 _CHECKED_BY_OPENING = ("fuse.s3fs", "fuse.sshfs")
 # These make inode numbers up, anew for each mount or lookup.
-_NO_INODES = (*_CHECKED_BY_OPENING, "fuse.gcsfuse", "fuse.rclone", "fuse.goofys", "fuse.geesefs", "fuse.blobfuse2")
-# These have been seen to report a file that exists as missing.
-_LOSES_FILES = ("fuse.s3fs", "fuse.drive", "fuse.google-drive-ocamlfuse", "cifs", "smb")
+_NO_INODES = ("s3fs", "sshfs", "gcsfuse", "rclone", "goofys", "geesefs", "blobfuse", "blobfuse2", "mountpoint-s3")
+# These have been seen to report a file that exists as missing, even when it is only asked about.
+_LOSES_NAMES = ("fuse.s3fs", "fuse.drive", "fuse.google-drive-ocamlfuse", "cifs", "smb")
 
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 _PROMPT = 0.1  # seconds for a whole fetch
 
 
@@ -33,29 +34,63 @@ class Mounted(Backend):
         self._table = table
         self._clock = clock
         self._nfs = mount.kind.startswith("nfs")
-        self._inodes = mount.kind not in _NO_INODES
+        self._inodes = not (mount.fuse and mount.program in _NO_INODES)
+        self._anonymous = mount.anonymous
         self._ask = mount.remote and attributes.can_ask_server()
         self._direct = reads.Direct(mount)
         stat_lags = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
         self.check_opens = stat_lags or sys.platform == "win32"
-        self.loses_files = mount.kind.startswith(_LOSES_FILES)
+        self.loses_names = mount.kind.startswith(_LOSES_NAMES)
+        self.loses_files = self.loses_names or (mount.fuse and mount.remote)
         #: Whether each use of a path asks the server for its attributes. None until a FUSE mount has shown it.
         self._fresh_names = None if mount.fuse and self._ask and not self.check_opens else not mount.remote
 
-    def check(self, call: Call[Any]) -> int:
-        if self.check_opens:
-            fd = self._open(call)
-            try:
-                return self._token(self._current(fd))
-            finally:
-                descriptors.release(fd)
+    def check(self, call: Call[Any], sample: Span | None) -> Checked:
+        if not self.check_opens:
+            version = self._version(self._by_name(call), call)
+            if not (sample and version.weak):
+                return Checked(version)
+        fd = self._open(call)
+        try:
+            found = self._current(fd)
+            self._note_links(found, call)
+            version = self._version(found, call)
+            if not (sample and version.weak and modes.S_ISREG(found.mode)):
+                return Checked(version)
+            start, end = (min(offset, found.size) for offset in sample)
+            return Checked(version, reads.read(fd, start, end, version, call))
+        finally:
+            descriptors.release(fd)
+
+    def _by_name(self, call: Call[Any]) -> Attributes:
         self._unstick(call)
-        found = attributes.of(stat(call.path)) if self._fresh_names else None
+        follow = not self._begin_watch(call)
+        found = attributes.of_file(call.path, follow) if self._fresh_names else None
         if found is None or (self._mount.remote and not self._is_own(found)):
+            found = self._current(call.path, follow)
+        if not follow and self._note_links(found, call):
             found = self._current(call.path)
         if self._fresh_names is None and self._is_own(found):
             self._learn(call.path)
-        return self._token(found)
+        return found
+
+    def _begin_watch(self, call: Call[Any]) -> bool:
+        """Whether the call has a watch that must be told if the file has other names."""
+        if call.watch is None:
+            return False
+        call.watch.begin(call.path, self._mount.point)
+        return call.watch.minds_links
+
+    def _note_links(self, found: Attributes, call: Call[Any]) -> bool:
+        """Whether the watch has been told of one."""
+        is_hard_link = found.nlink > 1 and modes.S_ISREG(found.mode)
+        if not (call.watch and call.watch.minds_links and (is_hard_link or modes.S_ISLNK(found.mode))):
+            return False
+        if is_hard_link and self._mount.fuse:  # to the kernel, each name may be a file of its own
+            call.watch.give_up()
+        else:
+            call.watch.follow_link(call.path, self._mount.point)
+        return True
 
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
         began, fd = time.monotonic(), self._open(call)
@@ -71,9 +106,11 @@ class Mounted(Backend):
             if self._fresh_names is None and self._is_own(found):
                 self._learn(call.path)
             call.stir()
-            version, at_rest = self._settle(found)
+            self._note_links(found, call)
+            version, at_rest = self._settle(found, call)
+            secret = not self._is_own(found) and self._is_secret(found, call)
             if span is None and found.size > WHOLE_LIMIT:
-                return Fetched(self._confirm(fd, version), None)
+                return Fetched(self._confirm(fd, version, call), None, secret)
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
             call.make_room(end - start)
             # Without our cache, the kernel's is worth filling.
@@ -82,8 +119,7 @@ class Mounted(Backend):
                 data = reads.read(fd, start, end, version, call)
             elif self._direct.is_snapshot(found.size) and at_rest and self._is_fresh(call, began):
                 return Fetched(version, data)
-            self._confirm(fd, version)
-            return Fetched(version, data)
+            return Fetched(self._confirm(fd, version, call), data, secret)
         finally:
             descriptors.release(fd)
 
@@ -126,6 +162,10 @@ class Mounted(Backend):
             return True
         return found.device == self._table.current().get(self._mount.point, self._mount).device  # after a remount
 
+    def _is_secret(self, found: Attributes, call: Call[Any]) -> bool:
+        mounts = self._table.current().values()
+        return call.policy.use_cache is None and any(m.device == found.device and m.decrypts for m in mounts)
+
     def _is_fresh(self, call: Call[Any], began: float) -> bool:
         """Whether the server described the file a moment ago, and will be asked again before the copy is used."""
         return bool(self._fresh_names) and not call.policy.revalidate and time.monotonic() - began < _PROMPT
@@ -136,7 +176,14 @@ class Mounted(Backend):
 
     def _open(self, call: Call[Any]) -> int:
         self._unstick(call)
-        fd = descriptors.acquire(call.path)
+        minds_links = self._begin_watch(call)
+        try:
+            fd = descriptors.acquire(call.path, _NO_FOLLOW if minds_links else 0)
+        except OSError as error:
+            if not (call.watch and minds_links and error.errno == errno.ELOOP):
+                raise
+            call.watch.follow_link(call.path, self._mount.point)
+            fd = descriptors.acquire(call.path)
         if sys.platform == "linux" and call.distrust:
             with contextlib.suppress(OSError):
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -156,27 +203,34 @@ class Mounted(Backend):
         if not fresh or time.monotonic() - began < 0.5:  # or a cached name may simply have expired
             self._fresh_names = fresh
 
-    def _current(self, file: str | int) -> Attributes:
-        found = attributes.from_server(file) if self._ask else attributes.of_file(file)
+    def _current(self, file: str | int, follow: bool = True) -> Attributes:
+        found = attributes.from_server(file, follow) if self._ask else attributes.of_file(file, follow)
         if self._nfs and not found.nlink:  # the name has moved on to another file, or to none
             raise faults.failure(errno.ESTALE)
         return found
 
-    def _token(self, found: Attributes) -> int:
-        return xxh3_64_intdigest(b"%d %d %d %d" % (found.inode * self._inodes, found.size, *found[-2:])) or 1
+    def _version(self, found: Attributes, call: Call[Any], settled: bool = True) -> Version:
+        # With `source`, a copy outlives the mounting, and with it the inode numbers that a daemon made up.
+        inode = found.inode if self._inodes and not (self._anonymous and call.policy.source) else 0
+        described = b"%d %d %d %d" % (inode, found.size, found.ctime_ns, found.mtime_ns)
+        if self._anonymous and not call.policy.source:  # a read may have waited through a remount
+            described += self._table.current().get(self._mount.point, self._mount).mounting.encode()
+        one_time = not found.mtime_ns % 10**9 and found.ctime_ns in (0, found.mtime_ns)
+        weak = one_time and self._mount.fuse
+        return tuple.__new__(Version, (xxh3_64_intdigest(described) or 1, found.size, settled, weak, found.inode))
 
-    def _settle(self, found: Attributes) -> tuple[Version, bool]:
+    def _settle(self, found: Attributes, call: Call[Any]) -> tuple[Version, bool]:
         """The version, and whether the file is at rest. A change within one tick of the last would move no time."""
         stamp_ns = max(found.ctime_ns, found.mtime_ns) if sys.platform == "win32" else found.ctime_ns or found.mtime_ns
         stamp, fine = stamp_ns / 1e9, stamp_ns % 10**9 != 0
         settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if fine else ServerClock.COARSE_TICK)
         if fine and not settled:
             time.sleep(ServerClock.FINE_TICK)  # what is read after this holds every change of that tick
-        version = tuple.__new__(Version, (self._token(found), found.size, stamp_ns > 0 and (settled or fine)))
+        version = self._version(found, call, stamp_ns > 0 and (settled or fine))
         return version, settled and time.time() - stamp > ServerClock.COARSE_TICK
 
-    def _confirm(self, fd: int, version: Version) -> Version:
-        if self._token(self._current(fd)) != version.token:
+    def _confirm(self, fd: int, version: Version, call: Call[Any]) -> Version:
+        if self._version(self._current(fd), call).token != version.token:
             raise faults.changed()
         return version
 

@@ -1,5 +1,6 @@
 """Daemon threads for one source. ThreadPoolExecutor would hang the process's exit behind a stuck call."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from .._base import cores
-from .._base.threads import start_thread, try_thread
+from .._base.threads import new_lock, try_thread
 from .call import Call
 
 _IDLE_SECONDS = 5
@@ -24,13 +25,18 @@ class Pool:
         self._quickest = 0.0
         self.last_taken = 0.0
         self._run = run
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._urgent: deque[Call[Any]] = deque()
         self._background: deque[Call[Any]] = deque()
         self._idle: list[threading.Lock] = []
         self._threads = 0
         self._in_background = 0
         self._waking = False
+
+    @property
+    def has_threads(self) -> bool:
+        """False at exit: Python 3.12.1 starts none in atexit handlers, and after those no daemon thread runs."""
+        return self._threads > 0 and not sys.is_finalizing()
 
     def submit(self, call: Call[Any]) -> None:
         with self._lock:
@@ -53,6 +59,12 @@ class Pool:
                 self._urgent.append(call)
                 self._wake()
 
+    def wake_another(self) -> None:
+        """For a call that is not taken up. The thread that was woken for it may be held up in a finaliser."""
+        with self._lock:
+            self._waking = False
+            self._wake()
+
     def _wake(self) -> None:
         """Get one more thread going. It wakes the next, so that a burst of calls costs the caller one hand-off."""
         if self._waking or not (self._urgent or (self._background and self._in_background < self.width)):
@@ -60,8 +72,8 @@ class Pool:
         if self._idle:
             self._idle.pop().release()
         elif self._threads < self._widest + _FOR_URGENT:
-            if not (try_thread if self._threads else start_thread)(self._work):
-                return  # those that exist will get to it
+            if not try_thread(self._work):
+                return  # those that exist will get to it, or else the caller
             self._threads += 1
         else:
             return
@@ -89,7 +101,10 @@ class Pool:
                 self.last_taken = monotonic()
                 if call.core != core:
                     cores.bind(core := call.core)
-                self._run(call)
+                try:
+                    self._run(call)
+                except BaseException as error:  # or the caller would wait on, and the pool miscount its threads
+                    call.finish(error=error)
                 call = None  # an idle thread must not keep a file's bytes alive
             elif not bell.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._base.options import MOST_OPEN
 from .._base.pages import Page
+from .._base.threads import new_lock
 from . import load
 from .call import Call, Cancelled
 
@@ -33,7 +34,7 @@ class Slots:
         self._state = page.numbers(0, 3)
         self._beats = page.numbers(_BEATS, MOST_OPEN)
         self._load = load.Load(page.numbers(_LOAD, load.NUMBERS))
-        self._lock = threading.Lock()
+        self._lock = new_lock(self)
         self._waiting: list[tuple[Call[Any], threading.Event]] = []
         self._swept = 0.0
         self.held: dict[int, int] = {}  # lock number: how many files were open once it was taken
@@ -42,6 +43,10 @@ class Slots:
     def turnover(self) -> float:
         """When a holder in any process last got anywhere."""
         return self._state[_TURNOVER]
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.held or self._waiting)
 
     def acquire(self, call: Call[Any]) -> int:
         number = None if self._waiting else self._take(call)
@@ -126,9 +131,14 @@ class Slots:
                 if self._page.try_lock(number):
                     memory[_BUSY + slot] = 0
                     self._page.unlock(number)
-                elif number not in self.held and now - self._beats[slot] > max(call.policy.timeout, _STOPPED_AFTER):
+                elif number not in self.held and self._is_holder_stopped(number, call):
                     # A stopped process keeps its lock, so the slot moves on to another one.
                     memory[_GENERATIONS + slot], memory[_BUSY + slot] = (generation + 1) % 256, 0
+
+    def _is_holder_stopped(self, number: int, call: Call[Any]) -> bool:
+        """One in another container shows only by its heartbeat."""
+        silent_for = monotonic() - self._beats[number % MOST_OPEN]
+        return silent_for > max(call.policy.timeout, _STOPPED_AFTER) or self._page.is_holder_stopped(number)
 
     def _first(self) -> tuple[Call[Any], threading.Event] | None:
         with self._lock:

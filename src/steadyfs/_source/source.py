@@ -2,6 +2,7 @@
 
 import errno
 import random
+import sys
 import time
 from collections.abc import Callable
 from time import monotonic
@@ -12,11 +13,13 @@ from .._base.errors import SourceUnavailableError
 from .._base.job import Job, log
 from .._base.system import descriptor_limit
 from .._base.text import is_url, printable, redact, span
-from . import faults, slots
-from .backend import Backend, Fetched, Listing, ServerClock, Span
+from .._base.threads import new_lock
+from . import faults
+from .backend import Backend, Checked, Fetched, Listing, ServerClock, Span
 from .call import Call, Cancelled
 from .health import ANSWERED, CLOCK, DOWN_SINCE, Health
 from .pool import Pool
+from .slots import SIZE, Slots
 
 T = TypeVar("T")
 
@@ -25,6 +28,8 @@ FILE_PATIENCE = 28.0
 _LONGEST_PAUSE = 1.0
 _MOST_RUNNERS = 3
 _REMIND_EVERY = 300
+#: Attempts before "not found" is final where it may be false, and where it has been; and the seconds for them.
+_LOOKS, _MORE_LOOKS, _LOOK_FOR = 4, 10, 0.4
 
 
 class Source:
@@ -32,12 +37,25 @@ class Source:
         self.label = printable(label)
         self._job = job
         self._topic = f"outage {identity}"
-        board, self.counters, page = job.join(identity, self.label, slots.SIZE)
+        self._identity = identity
+        board, self.counters = job.join(identity, self.label)
         self.backend = backend(ServerClock(board.state[CLOCK:]))
-        self.slots = slots.Slots(page)
-        self.health = Health(board.state, self._probe, self._beat, self._on_return)
+        self._slots: Slots | None = None
+        self._joining = new_lock(self)
+        self._has_lost_files = False
+        self.health = Health(board.page, board.state, self._probe, self._beat, self._rest, self._on_return)
         self.pool = Pool(self._run, max(1, min(self.backend.width, descriptor_limit() // 4)))
         self._jitter = random.Random()  # the global one belongs to the user's seeded run
+
+    @property
+    def slots(self) -> Slots:
+        """Held only while the source is in use, as a job may read from thousands of hosts."""
+        return self._slots or self._join_slots()
+
+    def _join_slots(self) -> Slots:
+        with self._joining:
+            self._slots = self._slots or Slots(self._job.slots(self._identity, SIZE))
+            return self._slots
 
     # On the caller's thread
 
@@ -59,6 +77,8 @@ class Source:
                     self.pool.promote(call)
                 if self.down and (result := self._in_outage(call, instead)) is not None:
                     return result
+                if not self.pool.has_threads:
+                    self._run_alone(call)
                 while not call.done.acquire(timeout=min(0.1, call.policy.timeout / 8)):
                     if (result := self.supervise(call, instead)) is not None:
                         return result
@@ -72,6 +92,13 @@ class Source:
                 del error  # the traceback would keep this frame, and so the error, alive
         return call.result
 
+    def _run_alone(self, call: Call[Any]) -> None:
+        """It is still retried, but nothing can cut a stuck attempt short."""
+        if sys.is_finalizing() and is_url(call.path):  # its client's own threads have ended too
+            raise RuntimeError(f"Cannot read {printable(call.shown)} while Python shuts down; use an atexit handler")
+        call.alone = True
+        self._run(call)
+
     def supervise(self, call: Call[T], instead: Callable[[], T | None] | None = None) -> T | None:
         """Look after an unfinished call. Whoever waits for one does this several times a second."""
         now, policy = monotonic(), call.policy
@@ -84,6 +111,8 @@ class Source:
             since = max(since, self.slots.turnover, self.pool.last_taken)
         if now - since >= min(1, policy.timeout / 4):
             self.health.doubt(call, since)
+            if not call.attempts:
+                self.pool.wake_another()
         if now - since >= policy.timeout and not call.late:
             call.late = True
             self.counters[TIMEOUTS] += 1
@@ -130,16 +159,16 @@ class Source:
 
     # On the pool's threads
 
-    def check(self, call: Call[Any]) -> int:
-        backend, began = self.backend, monotonic()
-        token = self._in_slot(call, backend.check) if backend.check_opens else backend.check(call)
+    def check(self, call: Call[Any], sample: Span | None = None) -> Checked:
+        began, call.opens = monotonic(), True
+        checked = self._attempt(call, self.backend.check_opens, self.backend.check, sample)
         self.pool.note_duration(monotonic() - began)
         self.health.answer()
-        return token
+        return checked
 
     def fetch(self, call: Call[Any], span: Span | None = None) -> Fetched:
-        began = monotonic()
-        fetched = self._in_slot(call, self.backend.fetch, span)
+        began, call.opens = monotonic(), True
+        fetched = self._attempt(call, True, self.backend.fetch, span)
         self.pool.note_duration(monotonic() - began)
         self.health.answer()
         if fetched.data is not None:
@@ -148,44 +177,100 @@ class Source:
         return fetched
 
     def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
-        backend = self.backend
-        return self._in_slot(call, backend.info, follow) if backend.check_opens else backend.info(call, follow)
+        return self._attempt(call, self.backend.check_opens, self.backend.info, follow)
+
+    def access(self, call: Call[Any], allows: Callable[[str], bool]) -> bool:
+        """access(2) gives no errno to tell a fault from a refusal, so a refusal is asked for again."""
+        return self._attempt(call, False, lambda call: any(allows(call.path) for _ in range(8)))
 
     def listing(self, call: Call[Any]) -> Listing:
-        return self._in_slot(call, self.backend.listing)
+        call.opens = True
+        return self._attempt(call, True, self.backend.listing)
 
     def passes(self, error: Exception, call: Call[Any]) -> bool:
-        translated = self.backend.translate(error, call)
+        translated = self._translate(error, call)
         return isinstance(translated, OSError) and faults.passes(translated, call.policy)
 
-    def _in_slot(self, call: Call[Any], action: Callable[..., T], *args: object) -> T:
-        self.health.watch()
-        slot, failed = self.slots.acquire(call), False
-        try:
+    def _attempt(self, call: Call[Any], needs_slot: bool, action: Callable[..., T], *args: object) -> T:
+        """Every call to the backend but a probe is made here."""
+        if call.alone:
             return action(call, *args)
-        except Exception as error:
-            failed = self.passes(error, call)
-            raise
+        health = self.health
+        permit = slot = None
+        failed = False
+        try:
+            while True:
+                if self.down:
+                    permit = health.wait_for_permit(call)
+                if needs_slot:
+                    health.watch()
+                    slots = self.slots
+                    slot = slots.acquire(call)
+                if permit or not self.down:
+                    break
+                if slot is not None:  # the mount went down during the wait for it
+                    slots.release(slot, failed=False)
+                    slot = None
+            health.under_way.append(None)
+            try:
+                return action(call, *args)
+            except Exception as error:
+                failed = self.passes(error, call)
+                raise
+            finally:
+                health.under_way.pop()
         finally:
-            self.slots.release(slot, failed)
+            if slot is not None:
+                slots.release(slot, failed)
+            if permit:
+                health.give_back(permit)
 
     def _run(self, call: Call[Any]) -> None:
+        was_missing = False
         while not call.over:
             call.attempts += 1
             call.queued, call.heard = False, monotonic()
             try:
                 call.finish(call.work(call))
+                if was_missing:
+                    self._has_lost_files = True
+                    self.counters[RETRIES] += 1
             except Cancelled as cancelled:
                 call.finish(error=cancelled.with_traceback(None))
             except Exception as raised:
-                error = self._verdict(call, self.backend.translate(raised, call))
-                if error is not None:
-                    call.finish(error=error)
+                error = self._translate(raised, call)
+                was_missing = faults.is_missing(error) and errno.ENOENT not in call.policy.retry_also
+                if (final := self._verdict(call, error)) is not None:
+                    call.finish(error=final)
             if not call.over:
-                self.counters[RETRIES] += 1
-                if call.failures > 1:
-                    pause = min(_LONGEST_PAUSE, call.policy.timeout / 4, 0.001 * 1.6 ** min(call.failures, 20))
-                    time.sleep(pause * self._jitter.uniform(0.5, 1))
+                self._before_retry(call, was_missing)
+
+    def _before_retry(self, call: Call[Any], was_missing: bool) -> None:
+        self.counters[RETRIES] += not was_missing  # a second look counts only if it finds the file
+        if call.alone:
+            self.supervise(call)
+        if call.failures > (_LOOKS if was_missing else 1):
+            steps = call.failures - _LOOKS if was_missing else call.failures
+            pause = min(_LONGEST_PAUSE, call.policy.timeout / 4, 0.001 * 1.6 ** min(steps, 20))
+            time.sleep(pause * self._jitter.uniform(0.5, 1))
+
+    def _translate(self, error: Exception, call: Call[Any]) -> Exception:
+        """It must not raise, or the thread would be lost and the caller left waiting."""
+        try:
+            return self.backend.translate(error, call)
+        except Exception as failure:
+            if not is_url(call.path):
+                return error
+            # Neither message is shown, as they may hold credentials.
+            kinds = f"{type(error).__name__}, and {type(failure).__name__} in describing it"
+            return RuntimeError(f"Cannot read {printable(call.shown)} ({kinds})")
+
+    def _may_be_there(self, call: Call[Any]) -> bool:
+        """Whether to look again for a file that was not found. A typo must still fail quickly."""
+        if not (self.backend.loses_files if call.opens else self.backend.loses_names):
+            return False
+        in_time = call.failures == 1 or monotonic() - call.failing_since < _LOOK_FOR
+        return in_time and call.failures < (_MORE_LOOKS if self._has_lost_files and call.opens else _LOOKS)
 
     def _verdict(self, call: Call[Any], error: Exception) -> Exception | None:
         """The error for the caller, or None to try again."""
@@ -195,7 +280,7 @@ class Source:
         call.failures = call.failures + 1 if call.failing_since else 1
         call.failing_since = call.failing_since or now
         if not faults.passes(error, call.policy):
-            if error.errno == errno.ENOENT and self.backend.loses_files and call.failures < 4:
+            if error.errno == errno.ENOENT and self._may_be_there(call):
                 return None
             if is_url(call.path):
                 self.health.answer()
@@ -226,14 +311,19 @@ class Source:
         try:
             call.work(call)
         except Exception as raised:
-            error = self.backend.translate(raised, call)
+            error = self._translate(raised, call)
             if isinstance(error, OSError) and error.errno != errno.ENOENT and faults.passes(error, call.policy):
                 return error.errno
         return None
 
     def _beat(self) -> bool:
-        self.slots.beat()
-        return bool(self.slots.held)
+        if (slots := self._slots) is None:
+            return False
+        slots.beat()
+        return slots.in_use
+
+    def _rest(self) -> None:
+        self._slots = None
 
     def _on_return(self) -> None:
         self._job.forget(self._topic + " down")

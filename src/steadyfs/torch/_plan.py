@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from .._read import process
+from .._read.reader import Seen
 from .._read.routes import Target
 from ._orders import Notice
 from ._paths import PathFinder
@@ -73,23 +75,20 @@ class Plan:
         return (index for _, indices, _ in self._batches.values() for index in indices)
 
     def watch(self, get: Callable[[Any], Any], key: Any, indices: list[Any]) -> tuple[Any, list[list[Target]]]:
-        """Call the data set, and see which files each of `indices` read."""
-        reader = self._owner.reader
-        seen: list[Target] = []
+        """Call the data set, and see which files each of `indices` read on this thread."""
+        observers, thread, seen = self._owner.reader.observers, threading.get_ident(), Seen()
         if early := self._knows_nothing and len(indices) == 1:
             self._knows_nothing, seen = False, _Announcing(partial(self._learn_early, indices[0]))
-        reader.seen = seen
+        observers[thread] = seen
         try:
             result = get(key)
         finally:
-            reader.seen = None
+            observers.pop(thread, None)
             self._done += len(indices)
         if len(seen) == 1 == len(indices) and (early or self._is_routine(seen[0])):
-            return result, [seen]
-        each, odd = divmod(len(seen), len(indices) or 1)
-        files = [[] if odd else seen[at * each : (at + 1) * each] for at in range(len(indices))]
-        self._learn(indices, files, [target.name for target in seen if target.route.source])
-        return result, files
+            return result, [seen.own]
+        self._learn(indices, _shared_out(seen, len(indices)), [target.name for target in seen if target.route.source])
+        return result, _shared_out(seen.own, len(indices))
 
     def _is_routine(self, target: Target) -> bool:
         """Whether a sample's one file has nothing to teach, as is so for nearly every sample."""
@@ -143,16 +142,23 @@ class Plan:
             self._owner.job.warn(topic, message)
 
 
-class _Announcing(list[Target]):
+class _Announcing(Seen):
     """Tells of its first item as that is added."""
 
     def __init__(self, announce: Callable[[Target], None]) -> None:
+        super().__init__()
         self._announce = announce
 
     def append(self, target: Target) -> None:
         super().append(target)
         if self[0] is target and target.route.source:
             self._announce(target)
+
+
+def _shared_out(read: list[Target], samples: int) -> list[list[Target]]:
+    """Each sample's files, if all read as many."""
+    each, odd = divmod(len(read), samples or 1)
+    return [[] if odd else read[at * each : (at + 1) * each] for at in range(samples)]
 
 
 def _spellings(targets: list[Target]) -> list[str]:

@@ -14,7 +14,7 @@ import fsspec
 from fsspec.asyn import get_loop
 
 from .. import faults
-from ..backend import Backend, Fetched, Item, Listing, ServerClock, Span, Spool, Version, token
+from ..backend import Backend, Checked, Fetched, Item, Listing, ServerClock, Span, Spool, Version, token
 from ..call import Call, Cancelled
 from . import errors, is_chain, is_tuned
 from .body import UNKNOWN, Body
@@ -58,9 +58,13 @@ class AnyStore(Backend):
         self._clock = clock
         self._idle: list[Any] = []
 
-    def check(self, call: Call[Any]) -> int:
+    def check(self, call: Call[Any], sample: Span | None) -> Checked:
         with self.connected(call) as (fs, path):
-            return self.version(fs.info(path)).token
+            version = self.version(fs.info(path))
+            if not (sample and version.weak) or version.size == UNKNOWN:
+                return Checked(version)
+            start, end = (min(offset, version.size) for offset in sample)
+            return Checked(version, self.sample(fs, path, start, end))
 
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
         body = Body(call, span, self.spool)
@@ -104,8 +108,11 @@ class AnyStore(Backend):
             when = datetime.fromisoformat(changed) if isinstance(changed, str) else changed
             stamp = when.timestamp() if isinstance(when, datetime) else float(when)  # type: ignore[arg-type]
             settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if stamp % 1 else ServerClock.COARSE_TICK)
-            return Version(token(size, stamp), size, settled)
+            return Version(token(size, stamp), size, settled, weak=not stamp % 1)
         return Version(0, size)
+
+    def sample(self, fs: Any, path: str, start: int, end: int) -> bytes:
+        return bytes(fs.cat_file(path, start, end)) if start < end else b""
 
     def chunks(self, fs: Any, path: str, start: int, end: int | None) -> Iterator[bytes]:
         if not start and end is not None and end <= CHUNK:

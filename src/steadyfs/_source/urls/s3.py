@@ -8,7 +8,7 @@ from typing import Any
 import s3fs  # noqa: F401 (imported here, on the caller's thread, and not by a thread that a fork could cut off)
 
 from .. import faults
-from ..backend import Fetched, Listing, Span, Version, token
+from ..backend import Checked, Fetched, Listing, Span, Version, token
 from ..call import Call
 from . import generic, replies
 from .body import Body
@@ -26,9 +26,9 @@ class S3Store(replies.ReplyingStore):
         fs.version_aware = True  # or `?versionId=` would be dropped
         return fs
 
-    def check(self, call: Call[Any]) -> int:
+    def check(self, call: Call[Any], sample: Span | None) -> Checked:
         head = self._ask(call, "head_object", **self._address(call))
-        return _version(head, head["ContentLength"]).token
+        return Checked(_version(head, head["ContentLength"]))
 
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
         address = self._address(call)
@@ -56,7 +56,7 @@ class S3Store(replies.ReplyingStore):
             if not query["ContinuationToken"]:
                 break
         if not exists:
-            self.check(call)  # raises if there is no such object either
+            self.check(call, None)  # raises if there is no such object either
             raise faults.failure(errno.ENOTDIR)
         return items
 

@@ -43,6 +43,9 @@ class SftpStore(generic.AnyStore):
             fs.ftp.get_channel().settimeout(generic.patience(call))
             yield fs, path
 
+    def sample(self, fs: Any, path: str, start: int, end: int) -> bytes:
+        return b"".join(self.chunks(fs, path, start, end))
+
     def chunks(self, fs: Any, path: str, start: int, end: int | None) -> Iterator[bytes]:
         """Ask for a megabyte at a time: plain reads wait a round trip for each 32 kB."""
         assert end is not None

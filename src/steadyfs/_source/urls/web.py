@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from .. import faults
-from ..backend import Fetched, Item, Listing, ServerClock, Span, Version, token
+from ..backend import Checked, Fetched, Item, Listing, ServerClock, Span, Version, token
 from ..call import Call
 from . import errors, replies
 from .body import UNKNOWN, Body
@@ -23,8 +23,10 @@ class WebStore(replies.ReplyingStore):
     def connect(self, call: Call[Any], **options: Any) -> Any:
         return super().connect(call, get_client=_session)
 
-    def check(self, call: Call[Any]) -> int:
-        return wait_for(self._peek(self.client(call), call.path), call)[0].token
+    def check(self, call: Call[Any], sample: Span | None) -> Checked:
+        if sample is None:
+            return Checked(wait_for(self._peek(self.client(call), call.path), call)[0])
+        return wait_for(self._sample(self.client(call), call.path, *sample), call)
 
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
         return wait_for(self._download(self.client(call), call, Body(call, span, self.spool)), call)
@@ -57,6 +59,17 @@ class WebStore(replies.ReplyingStore):
             if reply.status == 206:
                 await reply.read()  # or the connection could not be used again
             return _describe(reply)[1], reply
+
+    async def _sample(self, fs: Any, url: str, start: int, end: int) -> Checked:
+        async with _get(fs, url, f"bytes={start}-{end - 1}") as reply:
+            if reply.status == _NO_SUCH_RANGE:
+                return Checked(Version(0, 0))
+            offset, version = _describe(reply)
+            if reply.status == 206:
+                return Checked(version, await reply.read())
+            if not version.weak or offset != start or version.size == UNKNOWN:
+                return Checked(version)
+            return Checked(version, await reply.content.readexactly(min(end, version.size)))
 
     async def _download(self, fs: Any, call: Call[Any], body: Body) -> Fetched:
         async with _get(fs, call.path, replies.range_of(body)) as reply:
@@ -96,7 +109,8 @@ def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
     # Servers such as nginx make the ETag from the mtime in seconds. Date is the server's own clock.
     now, then = _time(reply, "Date"), _time(reply, "Last-Modified")
     settled = now is None or then is None or now - then >= ServerClock.COARSE_TICK
-    return offset, Version(token(etag, modified, size) if etag or modified else 0, size, settled)
+    weak = then is not None and (not etag or f"{int(then):x}-" in etag)
+    return offset, Version(token(etag, modified, size) if etag or modified else 0, size, settled, weak)
 
 
 def _time(reply: aiohttp.ClientResponse, header: str) -> float | None:

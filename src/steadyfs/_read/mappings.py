@@ -1,0 +1,87 @@
+"""The files that this process has mapped for writing. Such a write moves no time and raises no event until a flush."""
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+from typing import NamedTuple
+
+from .._base import system
+from .._base.descriptor import Descriptor
+from .._base.mounts import Mount, MountTable
+from .._base.system import real_open
+
+_SHARED = re.compile(rb" r(.).s \w+ (\w+):(\w+) (\d+) +(.*)")
+_MOST_VERIFIED = 8
+
+
+class _Mapping(NamedTuple):
+    writable: bool
+    addresses: str
+    inode: int
+    path: str
+
+
+class _Survey(NamedTuple):
+    pages: int
+    devices: frozenset[int]
+    mappings: list[_Mapping]  # shared ones, the writable first
+
+
+class Mappings:
+    """The kernel's list is long once torch is loaded, so it is read only when it may have changed."""
+
+    def __init__(self, table: MountTable) -> None:
+        self._table = table
+        self._statm: Descriptor | None = None
+        self._survey = _Survey(0, frozenset(), [])
+
+    def is_writable(self, path: str, inode: int, mount: Mount) -> bool:
+        """`inode` is 0 if it is not known."""
+        if sys.platform != "linux":
+            return False
+        try:
+            survey, pages = self._survey, self._pages()
+            if pages != survey.pages or mount.device not in survey.devices or _may_be_swapped(survey, path, inode):
+                remote = {other.device for other in self._table.current().values() if other.remote}
+                survey = self._survey = _take_survey(pages, survey.devices | remote | {mount.device})
+        except OSError:  # there is no /proc, or no descriptor to be had
+            self._statm = None
+            return False
+        return any(one.writable and (one.inode == inode or one.path == path) for one in survey.mappings)
+
+    def _pages(self) -> int:
+        """Those that are mapped, other than as the process's own data."""
+        if sys.platform != "linux":
+            return 0
+        statm = self._statm = self._statm or Descriptor("/proc/self/statm", os.O_RDONLY)
+        text = ctypes.create_string_buffer(128)
+        if system.libc_with_gil.pread(statm.fd, text, len(text) - 1, ctypes.c_long(0)) < 0:
+            raise OSError(ctypes.get_errno(), "")
+        size, _, _, _, _, data, _ = text.value.split()
+        return int(size) - int(data)
+
+
+def _may_be_swapped(survey: _Survey, path: str, inode: int) -> bool:
+    """A mapping that has taken the place of one of its size leaves the number of pages as it was."""
+    if not survey.mappings:
+        return False
+    if any(not one.writable and (one.inode == inode or one.path == path) for one in survey.mappings):
+        return True
+    with contextlib.suppress(OSError):
+        verified = survey.mappings[:_MOST_VERIFIED]
+        return any(os.readlink(f"/proc/self/map_files/{one.addresses}") != one.path for one in verified)
+    return True
+
+
+def _take_survey(pages: int, devices: frozenset[int]) -> _Survey:
+    with real_open("/proc/self/maps", "rb", buffering=0) as file:
+        text = file.read()
+    mappings: list[_Mapping] = []
+    for found in _SHARED.finditer(text):
+        write, major, minor, inode, path = found.groups()
+        if sys.platform == "linux" and os.makedev(int(major, 16), int(minor, 16)) in devices:
+            addresses = text[text.rfind(b"\n", 0, found.start()) + 1 : found.start()]
+            mappings.append(_Mapping(write == b"w", addresses.decode(), int(inode), os.fsdecode(path)))
+    return _Survey(pages, devices, sorted(mappings, reverse=True))
