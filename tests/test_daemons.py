@@ -10,7 +10,8 @@ import pytest
 import steadyfs
 
 from .rigs import daemons
-from .support import KB, MB, command, files_in, make_files, python, write
+from .rigs.servers import HttpServer
+from .support import KB, MB, command, files_in, finish, make_files, python, start, until, write
 
 NOBODY = 54321  # in no passwd file
 
@@ -56,19 +57,44 @@ def test_files_opened_after_closerange_are_the_programs_own(mount, source, fork)
     assert [path.read_bytes()[:99] for path in Path().glob("log*")] == [b"a line"] * 100
 
 
-def test_a_kept_copy_is_not_looked_for_under_a_number_that_the_program_has_reused(mount, source):
-    write(source / "large", b"L" * 33 * MB)
+def test_a_read_under_way_at_closerange_changes_no_file_of_the_programs(mount, source):
+    """A file of whole pages takes one more round trip between its opening and its reading."""
+    write(source / "first", b"x"), write(source / "a", bytes(4096))
     script = """
-        def first_byte():
-            with steadyfs.open(sys.argv[1]) as file:
-                return os.pread(file.fileno(), 1, 0)
-
-        first_byte(), first_byte()
+        import fcntl
+        steadyfs.read_bytes(f"{sys.argv[1]}/first")
+        print(flush=True), sys.stdin.readline()
+        steadyfs.prefetch(f"{sys.argv[1]}/a")
+        sys.stdin.readline()
         os.closerange(3, 4096)
-        others = [open(sys.executable, "rb") for _ in range(100)]
-        print(first_byte())
+        logs = [open(f"log{number}", "a") for number in range(20)]
+        print(flush=True), sys.stdin.readline()
+        print({fcntl.fcntl(log, fcntl.F_GETFL) & (os.O_APPEND | os.O_DIRECT) for log in logs} == {os.O_APPEND})
     """
-    assert python(script, mount.path / "large") == "b'L'\n"
+    child = start(script, mount.path, stdin=-1)
+    child.stdout.readline()
+    mount.reset_counters()
+    mount.set(stall_trip=3, stall_ms=1000)
+    print(file=child.stdin, flush=True)
+    until(lambda: mount.counters()["waiting"])
+    print(file=child.stdin, flush=True)
+    child.stdout.readline()
+    until(lambda: mount.counters()["opens"] > 1 or not mount.counters()["handles"])
+    assert finish(child) == "True\n"
+
+
+def test_urls_can_be_read_after_closerange(tmp_path):
+    if reason := HttpServer.unavailable():
+        pytest.skip(reason)
+    script = """
+        steadyfs.configure(timeout=5, give_up_after=10)
+        for _ in range(2):
+            print(steadyfs.read_bytes(sys.argv[1]))
+            os.closerange(3, 4096)
+    """
+    with HttpServer(tmp_path / "server") as server:
+        server.put("a", b"data")
+        assert python(script, server.url("a")).split() == ["b'data'"] * 2
 
 
 @pytest.mark.parametrize("revalidate", ["always", "never"])
@@ -116,7 +142,7 @@ def test_what_a_mount_decrypts_reaches_no_disk(daemon, source, tmp_path, cache):
         assert steadyfs.prewarm(point).fetched == 0
         with steadyfs.open(path) as file, steadyfs.local_path(path) as copy:
             assert file.read() == os.pread(file.fileno(), 99, 0) == Path(copy).read_bytes() == b"plain text"
-            assert os.fstat(file.fileno()).st_dev == path.stat().st_dev and copy.startswith("/dev/shm/")
+            assert os.fstat(file.fileno()).st_dev != tmp_path.stat().st_dev and copy.startswith("/dev/shm/")
         assert not is_on_disk() and "This mount decrypts" in command("doctor", point).stdout
         steadyfs.configure(mounts={point: {"use_cache": True}})
         assert steadyfs.read_bytes(path) == b"plain text" and is_on_disk()
@@ -126,5 +152,20 @@ def test_nor_does_it_through_a_link_from_another_mount(mount, source, tmp_path, 
     (tmp_path / "cipher").mkdir()
     with daemons.gocryptfs(tmp_path / "cipher", tmp_path / "plain") as point:
         (source / "link").symlink_to(write(point / "a", b"plain text"))
-        assert steadyfs.read_bytes(mount.path / "link") == b"plain text"
+        with steadyfs.open(mount.path / "link") as file, steadyfs.local_path(mount.path / "link") as copy:
+            assert file.read() == b"plain text" and copy.startswith("/dev/shm/")
+            assert os.fstat(file.fileno()).st_dev != tmp_path.stat().st_dev
     assert not any(b"plain text" in path.read_bytes() for path in files_in(cache))
+
+
+def test_the_descriptor_of_a_decrypted_file_is_never_another_files(source, tmp_path):
+    with daemons.gocryptfs(source, tmp_path / "plain") as point:
+        with steadyfs.open(write(point / "small", b"old")) as file:
+            write(point / "draft", b"new").replace(point / "small")
+            assert os.pread(file.fileno(), 9, 0) == b"old"
+        write(point / "large", bytes(34 * MB))
+        with steadyfs.open(point / "large") as file, steadyfs.open(point / "large") as other:
+            assert os.pread(other.fileno(), 1, 0) == b"\0"
+            write(point / "draft", b"n" * 34 * MB).replace(point / "large")
+            with pytest.raises(OSError, match="changed"):
+                file.fileno()

@@ -56,7 +56,9 @@ def test_steadyfs_itself_reads_at_exit(writable, when, earlier):
 
         def report(path=sys.argv[1]):
             steadyfs.prefetch(path)
-            os.write(1, steadyfs.read_bytes(path))
+            data = steadyfs.read_bytes(path)
+            assert not steadyfs.stats()["timeouts"]
+            os.write(1, data)
 
         class Reporter:
             def __del__(self):
@@ -103,6 +105,17 @@ def test_a_signal_handler_reads_wherever_it_interrupts_a_read(writable):
         print(len(handled))
     """
     assert int(finish(start(script, writable), 60)) > 200
+
+
+def test_a_signal_handler_reads_in_the_middle_of_a_fork(writable):
+    script = """
+        import signal
+        strike = lambda: signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, lambda *_: print(steadyfs.read_bytes(sys.argv[1])))
+        sys.setprofile(lambda at, event, _: (event, at.f_code.co_name) == ("return", "_before_fork") and strike())
+        os.fork() or os._exit(0)
+    """
+    assert finish(start(script, write(writable / "a", b"data")), 30) == "b'data'\n"
 
 
 def test_a_finaliser_reads_wherever_the_collector_runs_it(writable):

@@ -198,3 +198,12 @@ def test_a_change_is_seen_through_a_symlink_from_one_mount_into_another(mount, s
     for data in (b"one", b"two", b"a longer one"):
         write(other.source / "a", data)
         assert [steadyfs.read_bytes(mount.path / "data/a") for _ in range(2)] == [data] * 2
+
+
+def test_a_file_that_was_found_missing_is_not_served_unchecked(cached):
+    steadyfs.read_bytes(write(cached / "a", b"data"))
+    (cached / "a").unlink()
+    for revalidate in ("always", "1h", "never"):
+        steadyfs.configure(revalidate=revalidate)
+        with pytest.raises(FileNotFoundError):
+            steadyfs.read_bytes(cached / "a")

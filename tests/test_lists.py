@@ -138,6 +138,14 @@ def test_json_may_have_over_a_million_characters_on_a_line(read):
     assert read(json.dumps(NAMES * 25_000)) == NAMES * 25_000
 
 
+@pytest.mark.parametrize(
+    "groups", [[[A] * 30] * 2, {"images": [{"file_name": A}]}, {f"{number}.jpg": 0 for number in range(60)}]
+)
+def test_json_that_holds_groups_gets_no_advice_to_take_a_column(read, groups):
+    with pytest.raises(ListError, match="one flat array"):
+        read(json.dumps(groups))
+
+
 def test_a_json_item_without_its_path_is_reported(read, capsys):
     assert read(json_lines([{"path": None}, {"path": A}, {"id": 3}]), "path") == [A]
     assert capsys.readouterr().out.count("nothing in that column") == 2

@@ -1,6 +1,7 @@
 """Another file at the same path, with the same size and the same second, is never taken for the cached one."""
 
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,14 @@ def test_two_images_mounted_in_turn(source, tmp_path, revalidate, same_job):
         with daemons.squashfuse(source / f"fold{number}", tmp_path / "data") as point:
             assert [steadyfs.read_bytes(point / "labels") for _ in range(2)] == [data] * 2
     assert steadyfs.stats()["hits"] == 1 + same_job
+
+
+def test_two_images_behind_a_link_from_another_mount(mount, source, tmp_path):
+    (source / "data").symlink_to(tmp_path / "data")
+    for last in (b"0", b"1"):
+        os.utime(write(tmp_path / "fold/labels", bytes(20 * KB) + last), (THEN, THEN))
+        with daemons.squashfuse(tmp_path / "fold", tmp_path / "data"):
+            assert steadyfs.read_bytes(mount.path / "data/labels")[-1:] == last
 
 
 def test_two_images_on_one_loop_device(source, tmp_path):
@@ -83,7 +92,7 @@ def test_a_read_that_waits_through_a_remount(make_mount, source):
     assert steadyfs.stats()["hits"] == 0
 
 
-@pytest.mark.parametrize("size", [KB, 33 * MB], ids=["small", "large"])
+@pytest.mark.parametrize("size", [KB, 34 * MB], ids=["small", "large"])
 @pytest.mark.parametrize("way", ["sshfs", "sftp", "http"])
 def test_two_folders_renamed_in_turn(tmp_path, way, size):
     with started(HttpServer if way == "http" else SftpServer, tmp_path / "server") as server:
@@ -106,10 +115,9 @@ def test_the_first_check_compares_also_in_the_job_that_fetched_and_later_ones_do
     with started(SftpServer, tmp_path / "server") as server, daemons.sshfs(server, tmp_path / "data") as point:
         folds = make_folds(server.root, 5 * KB)
         for number, data in enumerate(folds):
-            os.rename(point / f"fold{number}", point / "current")
+            (server.root / "current").mkdir(exist_ok=True)
+            os.rename(server.root / f"fold{number}/labels", server.root / "current/labels")
             assert steadyfs.read_bytes(point / "current/labels") == data
-            os.rename(point / "current", point / f"fold{number}")
-        os.rename(point / "fold1", point / "current")
         moved = []
         for _ in range(2):
             server.proxy.reset_counters()
@@ -149,3 +157,31 @@ def test_a_mount_that_names_its_source_keeps_its_cache_through_a_remount(mount, 
         mount.remount()
         assert steadyfs.read_bytes(mount.path / "a") == b"data"
     assert steadyfs.stats()["hits"] == 1
+
+
+@pytest.mark.parametrize("size", [20 * KB, 34 * MB], ids=["small", "large"])
+@pytest.mark.parametrize("swap", ["copy", "rename"])
+def test_folds_that_this_process_swaps_on_sshfs(tmp_path, swap, size):
+    with started(SftpServer, tmp_path / "server") as server, daemons.sshfs(server, tmp_path / "data") as point:
+        (point / "current").mkdir()
+        for last in (b"0", b"1"):
+            os.utime(fold := write(server.root / "fold/labels", bytes(size) + last), (THEN, THEN))
+            if swap == "copy":
+                shutil.copy2(fold, point / "current/labels")
+            else:
+                (point / "current").rename(point / f"before {last}")
+                (point / "fold").rename(point / "current")
+            hits = []
+            for _ in range(3):
+                assert steadyfs.read_bytes(point / "current/labels")[-1:] == last
+                hits.append(steadyfs.stats()["hits"])
+            assert hits[0] < hits[1] < hits[2]
+
+
+def test_a_write_to_a_bucket_that_is_not_uploaded_yet(tmp_path):
+    with started(S3Server, tmp_path / "server") as server, daemons.s3fs(server, "bucket", tmp_path / "data") as point:
+        os.utime(write(point / "a", b"old"), (THEN, THEN))
+        until(lambda: steadyfs.read_bytes(point / "a") and steadyfs.stats()["hits"] > 1)
+        with open(point / "a", "r+b", buffering=0) as file:
+            file.write(b"new")
+            assert steadyfs.read_bytes(point / "a") == b"new"

@@ -1,7 +1,9 @@
 """No silent hang."""
 
 import errno
+import os
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 
 import steadyfs
 
+from .rigs import fuse_server
 from .support import assert_nothing_left, finish, make_files, new_job, python, start, until, write
 
 HANG, ERRORS = {"hang": 1}, {"error_ppm": 1_000_000, "error_errno": errno.ENOTCONN}
@@ -254,3 +257,26 @@ def test_reads_do_not_pile_onto_a_mount_that_is_down(mount, source, processes):
     finally:
         mount.set(hang=0)
         finish(child)
+
+
+def test_reads_go_on_once_a_wedged_mount_is_replaced(mount, source, make_mount, warned, request):
+    if os.geteuid():
+        pytest.skip("a bind mount needs root")
+    files = make_files(source, 20)
+    steadyfs.configure(timeout=0.01, give_up_after=30)
+    other = make_mount(source)
+    old_root = os.open(mount.path, os.O_RDONLY)  # or the old server would end, and unmount the new one
+    request.addfinalizer(lambda: (mount.drop(), os.close(old_root)))
+    mount.set(hang=1)
+    with ThreadPoolExecutor(20) as pool:
+        reads = pool.map(steadyfs.read_bytes, [mount.path / name for name in files])
+        until(lambda: any("has not answered" in line for line in warned()))
+        time.sleep(1.5)  # until its probes have grown rare
+        try:
+            fuse_server.unmount(mount.path)
+            subprocess.run(["mount", "--bind", other.path, mount.path], check=True)
+            assert steadyfs.read_bytes(mount.path / write(source / "new", b"data").name) == b"data"
+            assert mount.counters()["waiting"] > 8
+        finally:
+            mount.set(hang=0)
+        assert list(reads) == list(files.values())

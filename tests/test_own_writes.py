@@ -5,12 +5,13 @@ import errno
 import mmap
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import steadyfs
 
-from .support import KB, MB, until, write
+from .support import KB, MB, disk_use, finish, start, until, write
 
 
 def read_ahead(*paths):
@@ -82,6 +83,30 @@ def test_a_write_under_another_name(writable, link, cached_before):
     assert steadyfs.read_bytes(path) == b"new"
 
 
+@pytest.mark.parametrize("linked", ["file", "folder"])
+@pytest.mark.parametrize("change", [by_renaming_a_draft, by_renaming_a_folder_above])
+def test_a_change_on_the_way_that_a_symlink_takes(writable, linked, change):
+    real = write(writable / "store/x/a", b"old")
+    (writable / "current").symlink_to("store/x")
+    (writable / "a").symlink_to("current/a")
+    path = writable / ("a" if linked == "file" else "current/a")
+    read_ahead(path)
+    change(real)
+    assert steadyfs.read_bytes(path) == b"new"
+
+
+def test_no_watch_is_kept_once_nothing_is_read_ahead(writable):
+    def has_instance():
+        return any("inotify" in os.path.realpath(fd) for fd in Path(f"/proc/{child.pid}/fd").iterdir())
+
+    script = "steadyfs.prefetch(sys.argv[1]), input(), steadyfs.read_bytes(sys.argv[1]), sys.stdin.read()"
+    child = start(script, write(writable / "a", b"old"), stdin=-1)
+    until(has_instance, 30)
+    print(file=child.stdin, flush=True)
+    until(lambda: not has_instance())
+    finish(child)
+
+
 def test_a_file_that_is_removed_or_made_after_the_read_ahead(writable):
     steadyfs.prefetch(writable / "made")
     read_ahead(write(writable / "removed", b"old"))
@@ -125,7 +150,7 @@ def test_a_write_whose_event_is_lost_in_a_flood(writable):
 
 
 @pytest.mark.parametrize("revalidate", ["always", "never"])
-@pytest.mark.parametrize("size", [4 * KB, 33 * MB], ids=["small", "large"])
+@pytest.mark.parametrize("size", [4 * KB, 34 * MB], ids=["small", "large"])
 def test_a_mapping_that_is_never_flushed(writable, size, revalidate):
     steadyfs.configure(revalidate=revalidate)
     path = write(writable / "a", bytes(size))
@@ -137,12 +162,24 @@ def test_a_mapping_that_is_never_flushed(writable, size, revalidate):
                 assert ours.read() == bytes([value])
 
 
-def test_a_mapping_that_takes_the_place_of_another_of_its_size(writable):
+def test_reading_a_mapped_file_again_and_again_does_not_fill_the_cache(writable, cache):
+    path = write(writable / "a", b"old")
+    os.truncate(path, MB)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0):
+        steadyfs.read_bytes(path)
+        before = disk_use(cache)
+        assert len({steadyfs.read_bytes(path) for _ in range(10)}) == 1
+    assert disk_use(cache) - before < 2 * MB
+
+
+@pytest.mark.parametrize("other", ["the same file", "a local file"])
+def test_a_mapping_that_takes_the_place_of_another_of_its_size(writable, tmp_path, other):
     paths = [write(writable / name, b"old") for name in "abc"]
     for path in paths:
         steadyfs.read_bytes(path)
     for path in paths:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ):
+        before = path if other == "the same file" else write(tmp_path / "local", b"old")
+        with before.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ):
             assert steadyfs.read_bytes(path) == b"old"
         with by_a_mapping_that_stays(path):
             assert steadyfs.read_bytes(path) == b"new"

@@ -177,3 +177,9 @@ def test_the_config_file_stays_in_force_after_a_chdir(tmp_path, monkeypatch, fir
     monkeypatch.chdir(tmp_path)
     steadyfs.configure(max_open=3)
     assert (policy().timeout, policy().max_open) == (7, 3)
+
+
+def test_a_config_file_in_a_later_working_folder_is_found(tmp_path, monkeypatch):
+    steadyfs.configure(max_open=3)
+    monkeypatch.chdir(write(tmp_path / "project/steadyfs.toml", b"[defaults]\ntimeout = 7").parent)
+    assert (policy().timeout, policy().max_open) == (7, 3)

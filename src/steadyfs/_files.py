@@ -84,7 +84,7 @@ def local_path(path: AnyPath) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         with stream.open_raw(target) as raw:
             if isinstance(raw, stream.Stream):
-                loans = owner.loans_in_memory() if target.route.secret else owner.loans
+                loans = owner.loans_in_memory() if stream.is_secret(target) else owner.loans
                 local = stack.enter_context(loans.named(_file_name(target), raw.copy_to))
             else:
                 local = target.shown

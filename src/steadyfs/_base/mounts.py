@@ -42,11 +42,11 @@ class Mount:
     #: For an anonymous mount, what tells this mounting from any other at its place; empty if the system will not say.
     mounting: str = field(default="", compare=False)
 
-    @property
+    @functools.cached_property
     def remote(self) -> bool:
         return _NETWORK.fullmatch(self.kind) is not None and self.kind not in _LOCAL_FUSE
 
-    @property
+    @functools.cached_property
     def fuse(self) -> bool:
         return "fuse" in self.kind
 
@@ -59,7 +59,7 @@ class Mount:
         """A FUSE mount's daemon. Some name themselves in the type, and some in the source."""
         return self.kind.partition(".")[2] or self.source
 
-    @property
+    @functools.cached_property
     def anonymous(self) -> bool:
         """Whether the table leaves open what is mounted, so that another mounting may show other files alike.
 
@@ -147,6 +147,7 @@ class MountTable:
         self.used = dict(used or {})
         self._lock = new_lock(self)
         self._mounts: dict[str, Mount] = {}
+        self._by_device: dict[int, Mount] = {}
         self._read_at = -1e9
         self._mountinfo = _open_mountinfo()  # kept open, so that reading it cannot fail for want of a descriptor
 
@@ -161,7 +162,13 @@ class MountTable:
             if changed or now - self._read_at > (30 if self._mountinfo else 1):
                 self._read_at = now  # first: under `install`, psutil's own calls come back here
                 self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table(self._mountinfo)}
+                self._by_device = {mount.device: mount for mount in self._mounts.values() if mount.device}
             return self._mounts
+
+    def by_device(self) -> dict[int, Mount]:
+        """By their files' st_dev, where the table gives it."""
+        self.current()
+        return self._by_device
 
     def has_dropped(self, mount: Mount) -> bool:
         if not mount.remote or mount.point.startswith("\\\\"):

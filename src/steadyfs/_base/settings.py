@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,9 +67,9 @@ def policy(table: Table) -> Policy:
     return Policy(**{key: setting.value for key, setting in table.items()})
 
 
-def load(folder: str = os.curdir) -> Settings:
-    """`folder` stands for the working folder, which the program may have left since."""
-    return _from_environment(folder).over(_from_file(folder))
+def load(folders: Sequence[str] = (os.curdir,)) -> Settings:
+    """`folders` are the working folder and earlier ones, the latest first."""
+    return _from_environment(folders[-1]).over(_from_file(folders))
 
 
 def from_arguments(arguments: Mapping[str, object]) -> Settings:
@@ -99,16 +99,19 @@ def _from_flat(flat: Table, base: str = "") -> Settings:
     return settings
 
 
-def _from_file(folder: str) -> Settings:
+def _from_file(folders: Sequence[str]) -> Settings:
     named = os.environ.get("STEADYFS_CONFIG")
-    usual = [os.path.join(place, "steadyfs.toml") for place in (folder, *_config_folders())]
-    for file in [os.path.join(folder, os.path.expanduser(named))] if named else usual:
+    if named:
+        files = [os.path.join(folder, os.path.expanduser(named)) for folder in folders]
+    else:
+        files = [os.path.join(folder, "steadyfs.toml") for folder in (*folders, *_config_folders())]
+    for file in files:
         try:
             with real_open(file, "rb") as stream:
                 content = stream.read(_MOST_BYTES + 1)
         except OSError as error:
             # A folder that this user may not enter hides no config that was meant for them.
-            if named or os.access(file, os.F_OK) or not isinstance(error, _ABSENT):
+            if (named and file == files[-1]) or os.access(file, os.F_OK) or not isinstance(error, _ABSENT):
                 raise ConfigError(f"{printable(file)}: cannot read the config file: {error.strerror}") from None
         else:
             return parse_file(content, os.path.abspath(file))

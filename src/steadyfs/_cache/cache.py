@@ -72,6 +72,12 @@ class Cache:
     def checked_since(self, entry: Entry, when: float) -> bool:
         return when <= entry.checked <= time.time() and entry.seal == seal(entry.checksum, entry.checked)
 
+    def is_trusted(self, entry: Entry, holds: float) -> bool:
+        """Whether it may be served unchecked, if a check holds for this many seconds."""
+        if holds == math.inf:
+            return entry.checked != 0  # not after `doubt`
+        return holds > 0 and self.checked_since(entry, time.time() - holds)
+
     def was_checked_last(self, entry: Entry) -> bool:
         """Whether the last thing to happen to the entry was a check by this job. A fetch is stamped as used later."""
         is_ours = entry.job == self._job.tag and self.checked_since(entry, self._job.started)

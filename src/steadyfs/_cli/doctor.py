@@ -159,6 +159,7 @@ def _cache_disk() -> Report:
         return {"folder": None, "suitable": False, "problem": owner.place.problem}
     path, mount, _ = owner.table.resolve(folder)
     report: Report = {"folder": folder, "type": mount.kind, "ends_with_job": ends_with_job(folder)}
+    report["passed_over"] = owner.place.problem
     while not os.path.exists(path):
         path = os.path.dirname(path)
     disk, floor = shutil.disk_usage(path), owner.cache_settings.min_free
@@ -169,15 +170,19 @@ def _cache_disk() -> Report:
         <= (floor if isinstance(floor, int) else floor * disk.total),
         owner.cache_settings.doubt(): True,
     }
-    problem = owner.place.problem or next((text for text, found in problems.items() if found), None)
+    problem = next((text for text, found in problems.items() if found), None)
     with contextlib.suppress(OSError):
         report |= cache_report()
     return report | {"free": disk.free, "suitable": problem is None, "problem": problem}
 
 
 def _advice(report: Report) -> Iterator[str]:
-    mount, source, cache, limits = (report[key] for key in ("mount", "source", "cache", "limits"))
-    options = mount.get("options", "").split(",")
+    yield from _advice_on_faults(report["mount"], report["source"])
+    yield from _advice_on_settings(report)
+    yield from _advice_on_the_machine(report["cache"], report["limits"])
+
+
+def _advice_on_faults(mount: Report, source: Report) -> Iterator[str]:
     if source.get("last_errno") == errno.ENOTCONN and source.get("silent") and "point" in mount:
         yield "The mount is dead: its daemon has ended, or it was unmounted. Unmount it, and mount it again."
     elif source.get("silent"):
@@ -186,6 +191,11 @@ def _advice(report: Report) -> Iterator[str]:
         yield "Calls to this source fail. steadyfs retries them; code that reads past it will see the errors."
     if not source.keys() & {"files_read", "error"}:
         yield "No file was found to read. If there should be some, see that the share is mounted."
+
+
+def _advice_on_settings(report: Report) -> Iterator[str]:
+    mount, source = report["mount"], report["source"]
+    options = mount.get("options", "").split(",")
     if report["mounts_in_config"] and not any("[mounts." in found["from"] for found in report["settings"].values()):
         yield f"None of the folders under mounts holds this path: {', '.join(report['mounts_in_config'])}."
     if not mount["remote"]:
@@ -203,6 +213,11 @@ def _advice(report: Report) -> Iterator[str]:
         yield "A soft mount turns an outage into errors, and os.path.exists into False. `steadyfs run` covers both."
     if "noac" in options or "actimeo=0" in options:
         yield "Attribute caching is off, which adds round trips to every read. steadyfs does not need it off."
+
+
+def _advice_on_the_machine(cache: Report, limits: Report) -> Iterator[str]:
+    if cache.get("passed_over"):
+        yield f"Another folder was passed over: {cache['passed_over']}"
     if not cache["suitable"]:
         problem = cache["problem"].removesuffix(".")
         yield f"The cache is not suitable: {problem}. Under [cache], dir should be a local SSD with room."

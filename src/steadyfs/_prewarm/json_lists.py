@@ -11,6 +11,7 @@ from .tables import Gap
 
 #: The first line of JSON, or of a list as Python prints it: brackets alone, or a quote within the first bracket.
 BEGINNING = re.compile(r"""\s*(?:[\[{][\[\]{}\s]*$|(?:[\[{]|\w*\()[^\])}"']*(?<!\w)["'])""")
+_MOST_COLUMNS = 8  # of text, in a row that is an array
 _HEAD = 40  # items, one of which must have the column
 
 
@@ -26,6 +27,8 @@ def paths(start: list[str], rest: IO[str], column: str | None) -> Iterator[str]:
         if isinstance(head[0], str):
             raise JsonError("is a JSON array of paths, which has no columns; leave out --column")
         raise JsonError(f'has no column "{printable(column)}"; it begins with: {_shown(head[0])}')
+    if head and not column:
+        _refuse_groups(head[0])
     for item in itertools.chain(head, items):
         if not column and isinstance(item, dict | list):
             raise JsonError(f"is JSON with fields; give --column the key or number of the paths in: {_shown(item)}")
@@ -34,6 +37,15 @@ def paths(start: list[str], rest: IO[str], column: str | None) -> Iterator[str]:
             if not isinstance(name, str | None):
                 raise JsonError(f"has {_shown(name)} where a path should be")
             yield name if name and name.strip() else Gap(_shown(item))
+
+
+def _refuse_groups(item: Any) -> None:
+    """For these, advice to give a column would lead to a few of the paths, or none."""
+    values = list(item.values()) if isinstance(item, dict) else item if isinstance(item, list) else []
+    has_many_paths = isinstance(item, list) and sum(isinstance(value, str) for value in values) > _MOST_COLUMNS
+    holds_records = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in values)
+    if has_many_paths or holds_records or len(values) > _HEAD:
+        raise JsonError(f"holds groups, and not rows; save the paths as one flat array. It begins with: {_shown(item)}")
 
 
 def _items(start: list[str], rest: IO[str]) -> Iterator[Any]:

@@ -18,6 +18,7 @@ MOST_FILES = 512
 #: Seconds for which a result is held. After that the file is checked again, like any other.
 SHELF_LIFE = 30.0
 MOST_HINTS = 100_000
+_IDLE_AFTER = 2.0
 #: Larger files cost mostly work that needs no GIL, so they are best spread over the cores.
 SMALL = 256 << 10
 
@@ -61,8 +62,9 @@ class _Hint(NamedTuple):
 
 
 class Ahead:
-    def __init__(self, make_call: Callable[[Target, Source], Call[Any] | None]) -> None:
+    def __init__(self, make_call: Callable[[Target, Source], Call[Any] | None], on_idle: Callable[[], None]) -> None:
         self._make_call = make_call
+        self._on_idle = on_idle
         self._lock = new_lock(self)
         self._budget = Budget(MOST_BYTES)
         self._hints: OrderedDict[bytes, _Hint] = OrderedDict()
@@ -167,6 +169,8 @@ class Ahead:
                     self._remove(name)
                 if self._last_used < stale:
                     self._hints.clear()
-                self._tending = self.pending = bool(self._calls or self._hints)
+                self.pending = bool(self._calls or self._hints)
+                self._tending = self.pending or monotonic() - self._last_used < _IDLE_AFTER
                 if not self._tending:
-                    return
+                    break
+        self._on_idle()

@@ -22,6 +22,7 @@ class FileChangedError(OSError):
 class Blocks:
     def __init__(self, target: Target, large: Large) -> None:
         self.size = large.version.size
+        self.inode = large.version.inode
         vouched = large.version.token and large.version.settled and not large.distrust
         #: The same for the same bytes. None if the source cannot vouch for that.
         self.identity = (target.name, large.version.token) if vouched else None

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from .._base import system
 from .._base.descriptor import Descriptor
-from .._base.mounts import Mount, MountTable
+from .._base.mounts import MountTable
 from .._base.system import real_open
 
 _SHARED = re.compile(rb" r(.).s \w+ (\w+):(\w+) (\d+) +(.*)")
-_MOST_VERIFIED = 8
+#: Our own shared state, and a table of the C library's.
+_PERMANENT = re.compile(rb"/steadyfs-run1-|/gconv-modules\.cache$")
+_MOST_VERIFIED = 4
 
 
 class _Mapping(NamedTuple):
@@ -25,8 +27,7 @@ class _Mapping(NamedTuple):
 
 class _Survey(NamedTuple):
     pages: int
-    devices: frozenset[int]
-    mappings: list[_Mapping]  # shared ones, the writable first
+    mappings: list[_Mapping]  # shared ones of files, the writable first
 
 
 class Mappings:
@@ -35,17 +36,17 @@ class Mappings:
     def __init__(self, table: MountTable) -> None:
         self._table = table
         self._statm: Descriptor | None = None
-        self._survey = _Survey(0, frozenset(), [])
+        self._survey = _Survey(0, [])
 
-    def is_writable(self, path: str, inode: int, mount: Mount) -> bool:
+    def is_writable(self, path: str, inode: int) -> bool:
         """`inode` is 0 if it is not known."""
         if sys.platform != "linux":
             return False
         try:
             survey, pages = self._survey, self._pages()
-            if pages != survey.pages or mount.device not in survey.devices or _may_be_swapped(survey, path, inode):
-                remote = {other.device for other in self._table.current().values() if other.remote}
-                survey = self._survey = _take_survey(pages, survey.devices | remote | {mount.device})
+            if pages != survey.pages or _may_be_swapped(survey, path, inode):
+                disks = {device for device, mount in self._table.by_device().items() if not mount.in_memory}
+                survey = self._survey = _take_survey(pages, disks)
         except OSError:  # there is no /proc, or no descriptor to be had
             self._statm = None
             return False
@@ -75,13 +76,14 @@ def _may_be_swapped(survey: _Survey, path: str, inode: int) -> bool:
     return True
 
 
-def _take_survey(pages: int, devices: frozenset[int]) -> _Survey:
+def _take_survey(pages: int, devices: set[int]) -> _Survey:
     with real_open("/proc/self/maps", "rb", buffering=0) as file:
         text = file.read()
     mappings: list[_Mapping] = []
     for found in _SHARED.finditer(text):
         write, major, minor, inode, path = found.groups()
-        if sys.platform == "linux" and os.makedev(int(major, 16), int(minor, 16)) in devices:
+        is_wanted = not _PERMANENT.search(path)
+        if sys.platform == "linux" and is_wanted and os.makedev(int(major, 16), int(minor, 16)) in devices:
             addresses = text[text.rfind(b"\n", 0, found.start()) + 1 : found.start()]
             mappings.append(_Mapping(write == b"w", addresses.decode(), int(inode), os.fsdecode(path)))
-    return _Survey(pages, devices, sorted(mappings, reverse=True))
+    return _Survey(pages, sorted(mappings, reverse=True))

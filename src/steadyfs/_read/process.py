@@ -20,6 +20,7 @@ from .._base.threads import is_ours, obstacles, try_thread
 from .._cache import place
 from .._cache.cache import Cache
 from .._cache.loans import Loans
+from .._source import urls
 from .reader import Reader
 from .routes import Router
 
@@ -59,7 +60,7 @@ _builders: set[int] = set()  # threads
 _lock = threading.RLock()
 # A parent's clients must not be collected in its child: closing them would cut the parent's connections.
 # Nor must those whose descriptors the program has closed, as the numbers are now its own.
-_inherited: list[Process | None] = []
+_inherited: list[object] = []
 
 
 def current() -> Process:
@@ -88,7 +89,7 @@ def mount_table() -> MountTable:
 def configure(changes: Settings) -> None:
     global _current, _before
     with _lock:
-        _working_folder()
+        _working_folders()
         handover.values["configured"] = changes.over(handover.values.get("configured", Settings()))
         handover.values.pop("settings", None)
         _current, _before = None, _current or _before
@@ -102,9 +103,11 @@ def _build() -> Process:
         _current, _before = None, _current or _before
         if _before and not _before.sentinel.is_open():
             _inherited.append(_before)
+            if not _forked:  # or the loop is a new one already
+                _inherited.append(urls.abandon_event_loop())
         with _building():
             if "settings" not in handover.values:
-                loaded = _patiently(lambda: settings.load(_working_folder()), "the config file")
+                loaded = _patiently(lambda: settings.load(_working_folders()), "the config file")
                 handover.values["settings"] = handover.values.get("configured", Settings()).over(loaded)
             owner = Process(handover.values["settings"], _before, _forked)
         _current, _before, _forked = owner, None, False
@@ -128,11 +131,12 @@ def _building() -> Iterator[None]:
         _builders.discard(threading.get_ident())
 
 
-def _working_folder() -> str:
-    """The one in which steadyfs was first used. Settings are looked for there, wherever the program goes."""
+def _working_folders() -> list[str]:
+    """Those in which steadyfs has been set up, the latest first. A chdir must not lose the config file."""
+    folders: list[str] = handover.values.setdefault("folders", [])
     with contextlib.suppress(OSError):  # it has been deleted
-        handover.values.setdefault("folder", os.getcwd())
-    return str(handover.values.get("folder", os.curdir))
+        folders[:] = dict.fromkeys([os.getcwd(), *folders])
+    return folders or [os.curdir]
 
 
 def _patiently(action: Callable[[], T], what: str) -> T:

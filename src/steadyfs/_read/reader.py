@@ -61,10 +61,10 @@ class Reader:
     def __init__(self, cache: Cache, job: Job, table: MountTable) -> None:
         self._cache = cache
         self._job = job
-        self.ahead = Ahead(self._start_ahead)
         #: By the identity of the thread that observes.
         self.observers: dict[int, Seen] = {}
         self._writes = Writes()
+        self.ahead = Ahead(self._start_ahead, on_idle=self._writes.close)
         self._mappings = Mappings(table)
         self.waited = 0.0
         self._checks = SlowChecks(job)
@@ -85,13 +85,16 @@ class Reader:
         if got is None:
             got = self.wait(target, source, self.call(target, source))
         inode = got.version.inode if got.version else 0
-        if route.mount and route.mount.writable and self._mappings.is_writable(target.path, inode, route.mount):
-            return self.read_again(target, source)
+        if route.mount and route.mount.writable and self._mappings.is_writable(target.path, inode):
+            return self._past_the_cache(target, source)
         return self.count(source, got)
 
     def read_again(self, target: Target, source: Source) -> bytes | Large:
         """From the source, past every cache."""
         self.forget(target)
+        return self._past_the_cache(target, source)
+
+    def _past_the_cache(self, target: Target, source: Source) -> bytes | Large:
         call = self.call(target, source)
         call.distrust = True
         content = self.count(source, self.wait(target, source, call))
@@ -138,7 +141,10 @@ class Reader:
         self, target: Target, source: Source, block: Block | None = None, urgent: bool = True, insist: bool = False
     ) -> Call[Got]:
         """A call, not yet started, that gets a file or one of its blocks. `insist` makes room for it in the cache."""
-        return target.call(partial(self._get, target, source, block, insist), urgent)
+        call = target.call(partial(self._get, target, source, block, insist), urgent)
+        if urgent and source.backend.hides_writes:
+            call.watch = Watch(self._writes)
+        return call
 
     def wait(self, target: Target, source: Source, call: Call[Got], started: bool = False, whole: bool = True) -> Got:
         if call.over and call.error is None:
@@ -160,8 +166,18 @@ class Reader:
     def cached_block(self, target: Target, block: Block) -> Got | None:
         """A block is bound to its version, so it needs no check."""
         key = key_of(_name(target, block))
-        entry = self._cache.find(key) if target.route.cached and block.version.settled else None
+        entry = self._find(key, target) if target.route.cached and block.version.settled else None
         return self._load(key, entry) if entry and entry.version == block.version.token else None
+
+    def _find(self, key: int, target: Target) -> Entry | None:
+        """The entry, unless this machine has written the file since in a way that a check would miss."""
+        source = target.route.source
+        written = self._writes.last_change(target.path) if source and source.backend.hides_writes else 0
+        entry = self._cache.find(key)
+        if entry and written > entry.checked:
+            self._cache.drop(entry)
+            return None
+        return entry
 
     # On the source's threads
 
@@ -174,7 +190,7 @@ class Reader:
         claim = cache.claim(key) if self._last_missed else None  # misses come in runs, and this saves each a look
         try:
             while True:
-                entry = None if call.distrust else cache.find(key)
+                entry = None if call.distrust else self._find(key, target)
                 self._last_missed = entry is None
                 if entry is not None and entry[:5] != rejected:
                     got = self.cached_block(target, block) if block else self._checked(key, entry, target, source, call)
@@ -198,9 +214,9 @@ class Reader:
                 claim.release()
 
     def _checked(self, key: int, entry: Entry, target: Target, source: Source, call: Call[Got]) -> Got | None:
-        now, holds = time.time(), call.policy.revalidate
+        now = time.time()
         call.make_room(entry.size)
-        if holds == math.inf or (holds and self._cache.checked_since(entry, now - holds)):
+        if self._cache.is_trusted(entry, call.policy.revalidate):
             return self._load(key, entry)
         is_first = not self._cache.was_checked_last(entry)
         try:
@@ -240,8 +256,8 @@ class Reader:
         content, version, record = self._from_source(target, source, block, call)
         if record and record.kind == HEAD and version.weak:
             self._compare_blocks(target, version, source, call)
-        if record and not record.version and (entry := self._cache.find(record.key)):
-            if not entry.version and self._cache.load(record.key, entry, record.checked) == record.data:
+        if record and (call.distrust or not record.version) and (entry := self._cache.find(record.key)):
+            if entry.version == record.version and self._cache.load(record.key, entry, record.checked) == record.data:
                 return Got(content, False, True, version)
             self._cache.drop(entry)
         return Got(content, False, record is not None and self._cache.keep(record, insist), version)
@@ -286,8 +302,8 @@ class Reader:
     def _unchecked(self, target: Target, holds: float) -> Got | None:
         """The cached copy, if the source vouched for it within `holds` seconds."""
         key = key_of(target.name)
-        entry = self._cache.find(key) if target.route.cached else None
-        if entry is None or (holds != math.inf and not self._cache.checked_since(entry, time.time() - holds)):
+        entry = self._find(key, target) if target.route.cached else None
+        if entry is None or not self._cache.is_trusted(entry, holds):
             return None
         return self._load(key, entry)
 

@@ -53,11 +53,6 @@ class Route:
     table: dict[str, Mount] | None = field(default=None, repr=False)  # the mounts that it was worked out from
     options: Mapping[str, Any] | None = field(default=None, repr=False)
 
-    @property
-    def secret(self) -> bool:
-        """Whether its files are decrypted by the mount, and so must not reach a disk."""
-        return self.mount is not None and self.mount.decrypts and not self.cached
-
 
 class Target(NamedTuple):
     route: Route

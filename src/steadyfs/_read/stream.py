@@ -3,12 +3,13 @@
 import errno
 import io
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import IO, TYPE_CHECKING
 
 from .._base.system import WRITE_SIZE
 from .._source import faults
-from . import process
+from . import process, tree
 from .blocks import MOST_AHEAD, Blocks, FileChangedError
 from .reader import BLOCK_SIZE
 from .routes import Target
@@ -127,12 +128,25 @@ class Stream(io.RawIOBase):
         self._require_open()
         if self._copy is None:
             identity = self.content.identity if isinstance(self.content, Blocks) else None
-            if self.target.route.secret:  # a copy would lie on the disk decrypted
-                self._copy = io.FileIO(self.target.path)
+            if is_secret(self.target):
+                self._copy = self._off_the_disk()
             else:
                 self._copy = process.current().loans.reusable(identity, self.copy_to)
             self._copy.seek(self._position)
         return self._copy.fileno()
+
+    def _off_the_disk(self) -> IO[bytes]:
+        """A copy in memory or, where that may not hold it, the file itself."""
+        if sys.platform == "linux" and isinstance(self.content, bytes) and hasattr(os, "memfd_create"):
+            with open(os.memfd_create("steadyfs"), "wb") as copy:
+                self.copy_to(copy)
+                return io.FileIO(f"/proc/self/fd/{copy.fileno()}")
+        file = io.FileIO(self.target.path)
+        found = os.fstat(file.fileno())
+        if found.st_size != self.size or (isinstance(self.content, Blocks) and found.st_ino != self.content.inode):
+            file.close()
+            raise FileChangedError(errno.ESTALE, "The file changed since it was opened", self.target.shown)
+        return file
 
     def copy_to(self, file: IO[bytes]) -> None:
         """The whole file, whatever the position."""
@@ -152,6 +166,18 @@ class Stream(io.RawIOBase):
     def _require_open(self) -> None:
         if self.closed:
             raise ValueError("I/O operation on closed file")
+
+
+def is_secret(target: Target) -> bool:
+    """Whether a mount decrypts the file, which must then reach no disk. A symlink may lead into such a mount."""
+    mount = target.route.mount
+    if mount is None or target.route.policy.use_cache:
+        return False
+    decrypting = {device for device, other in process.current().table.by_device().items() if other.decrypts}
+    if mount.decrypts or not decrypting:
+        return mount.decrypts
+    found = tree.or_missing(tree.ask_info(target))
+    return found is None or found["stat"].st_dev in decrypting
 
 
 def open_raw(target: Target) -> Stream | io.FileIO:

@@ -84,6 +84,12 @@ class Backend(ABC):
     #: Whether "not found" is worth a second look: from opening a file or a folder, and from asking about one.
     loses_files = False
     loses_names = False
+    #: Whether a write from this machine can leave the version as it was.
+    hides_writes = False
+
+    def mounting(self) -> int:
+        """A small number that changes when another mount takes the place of one on which calls are stuck."""
+        return 0
 
     @abstractmethod
     def check(self, call: Call[Any], sample: Span | None) -> Checked:

@@ -5,6 +5,7 @@ even an inherited one, hangs past SIGKILL. Closing it from a daemon thread first
 """
 
 import contextlib
+import errno
 import multiprocessing.util
 import os
 import sys
@@ -41,7 +42,9 @@ def acquire(path: str, flags: int = 0) -> int:
         _guarded = True
         # Unlike atexit, this also runs in multiprocessing's workers.
         multiprocessing.util.Finalize(None, _abandon_all, exitpriority=-100)
-    while _forking:
+    # Not without end: a signal handler that has interrupted the fork may be waiting for this read.
+    until = time.monotonic() + 0.5 if _forking else 0
+    while _forking and time.monotonic() < until:
         time.sleep(0.001)
     _opening.append(None)
     try:
@@ -55,10 +58,20 @@ def acquire(path: str, flags: int = 0) -> int:
 def _take(fd: int) -> bool:
     """Whether it is the caller's to close: no other thread has, nor the program with `os.closerange`."""
     try:
-        mark = _open.pop(fd)
+        return _has_mark(fd, _open.pop(fd))
     except KeyError:
         return False
+
+
+def _has_mark(fd: int, mark: object) -> bool:
     return mark is None or descriptor.mark_of(fd) == mark
+
+
+def require(fd: int) -> int:
+    """Before changing an open file, whose number may be the program's by now."""
+    if fd not in _open or not _has_mark(fd, _open.get(fd)):
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+    return fd
 
 
 def release(fd: int) -> None:

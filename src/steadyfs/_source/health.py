@@ -14,12 +14,11 @@ from .call import Call, Cancelled
 ANSWERED, DOWN_SINCE, _WATCHED, _PROBED, _ERRNO, CLOCK = range(6)
 _TICK = 0.05
 _PROBE_EVERY = 0.5
-_MOST_PROBES = 3
 _LINGER = 2.0
 # Each call to a mount that is down may stay in the kernel, and strike the server when it returns. So a job has a few
 # permits for them, which are locks on its board. A process with many calls stuck from before takes none.
-_ATTEMPT_PERMITS, _PROBE_PERMITS = range(ROWS, ROWS + 8), range(ROWS + 8, ROWS + 12)
-_MOST_UNDER_WAY = 12
+_ATTEMPT_PERMITS, _PROBE_PERMITS = 4, 8
+_MOST_UNDER_WAY = 8
 
 
 class Health:
@@ -30,6 +29,7 @@ class Health:
         page: Page,
         state: "memoryview[float]",
         probe: Callable[[Call[Any]], int | None],
+        mounting: Callable[[], int],
         beat: Callable[[], bool],
         on_rest: Callable[[], None],
         on_return: Callable[[], None],
@@ -37,6 +37,8 @@ class Health:
         self.state = state
         self.under_way: list[None] = []  # one for each of this process's attempts
         self._page = page
+        self._mounting = mounting
+        self._last_mounting = mounting()
         self._probe = probe
         self._beat = beat
         self._on_rest = on_rest
@@ -46,7 +48,6 @@ class Health:
         self._needed = 0.0
         self._doubted = 0.0
         self._about: Call[Any] | None = None  # gives the probe its folder and its settings
-        self._probes: list[float] = []  # when each unanswered one began
 
     @property
     def last_errno(self) -> int:
@@ -89,7 +90,8 @@ class Health:
         call.queued = True
         try:
             while self.state[DOWN_SINCE]:
-                if len(self.under_way) < _MOST_UNDER_WAY and (permit := self._take(_ATTEMPT_PERMITS)):
+                permits = self._permits()[_PROBE_PERMITS:]
+                if len(self.under_way) < _MOST_UNDER_WAY and (permit := self._take(permits)):
                     return permit
                 if call.over:
                     raise Cancelled
@@ -100,6 +102,13 @@ class Health:
 
     def give_back(self, permit: int) -> None:
         self._page.unlock(permit)
+
+    def _permits(self) -> range:
+        """Those for probes, and then those for attempts. Calls that are stuck on a replaced mount count no more."""
+        mounting, count = self._mounting(), _PROBE_PERMITS + _ATTEMPT_PERMITS
+        if mounting != self._last_mounting:
+            self._last_mounting, self.under_way = mounting, []
+        return range(ROWS + mounting * count, ROWS + (mounting + 1) * count)
 
     def _take(self, permits: range) -> int | None:
         return next(filter(self._page.try_lock, permits), None)
@@ -134,22 +143,21 @@ class Health:
         if now - max(self.state[_PROBED], self.state[ANSWERED]) < min(_PROBE_EVERY, timeout / 8):
             return
         # On NFS a new probe returns no sooner than a stuck one, but elsewhere one request can be lost alone.
-        stuck = list(self._probes)
-        if stuck and (len(stuck) >= _MOST_PROBES or now - stuck[-1] < timeout / 4 * 8 ** (len(stuck) - 1)):
+        # So each further one waits three times as long as the last, and together they span a long outage.
+        permits = self._permits()[:_PROBE_PERMITS]
+        if (permit := self._take(permits)) is None:
             return
-        if (permit := self._take(_PROBE_PERMITS)) is None:
-            return
-        self.state[_PROBED] = now
-        self._probes.append(now)
-        if not try_thread(self._run_probe, about, now, permit):
-            self._probes.remove(now)
+        stuck = permits.index(permit)
+        is_due = not stuck or now - self.state[_PROBED] >= timeout / 4 * 3 ** (stuck - 1)
+        if is_due:
+            self.state[_PROBED] = now
+        if not (is_due and try_thread(self._run_probe, about, permit)):
             self.give_back(permit)
 
-    def _run_probe(self, about: Call[Any], began: float, permit: int) -> None:
+    def _run_probe(self, about: Call[Any], permit: int) -> None:
         try:
             code = self._probe(about)
         finally:
-            self._probes.remove(began)
             self.give_back(permit)
         if code is None:
             self.answer()

@@ -35,15 +35,19 @@ class Mounted(Backend):
         self._clock = clock
         self._nfs = mount.kind.startswith("nfs")
         self._inodes = not (mount.fuse and mount.program in _NO_INODES)
-        self._anonymous = mount.anonymous
         self._ask = mount.remote and attributes.can_ask_server()
         self._direct = reads.Direct(mount)
         stat_lags = mount.remote and (not self._ask or mount.kind in _CHECKED_BY_OPENING)
         self.check_opens = stat_lags or sys.platform == "win32"
+        # s3fs-fuse moves no time until it uploads, and sshfs has no time that `cp -p` does not keep.
+        self.hides_writes = mount.writable and not self._inodes
         self.loses_names = mount.kind.startswith(_LOSES_NAMES)
         self.loses_files = self.loses_names or (mount.fuse and mount.remote)
         #: Whether each use of a path asks the server for its attributes. None until a FUSE mount has shown it.
         self._fresh_names = None if mount.fuse and self._ask and not self.check_opens else not mount.remote
+
+    def mounting(self) -> int:
+        return self._table.current().get(self._mount.point, self._mount).device % 2**32
 
     def check(self, call: Call[Any], sample: Span | None) -> Checked:
         if not self.check_opens:
@@ -53,7 +57,7 @@ class Mounted(Backend):
         fd = self._open(call)
         try:
             found = self._current(fd)
-            self._note_links(found, call)
+            self._note_hard_links(found, call)
             version = self._version(found, call)
             if not (sample and version.weak and modes.S_ISREG(found.mode)):
                 return Checked(version)
@@ -68,28 +72,30 @@ class Mounted(Backend):
         found = attributes.of_file(call.path, follow) if self._fresh_names else None
         if found is None or (self._mount.remote and not self._is_own(found)):
             found = self._current(call.path, follow)
-        if not follow and self._note_links(found, call):
+        if call.watch and modes.S_ISLNK(found.mode):
+            call.watch.follow_symlink(call.path)
             found = self._current(call.path)
+        if self._note_hard_links(found, call):
+            found = self._current(call.path)  # as it is since the watch began
         if self._fresh_names is None and self._is_own(found):
             self._learn(call.path)
         return found
 
     def _begin_watch(self, call: Call[Any]) -> bool:
-        """Whether the call has a watch that must be told if the file has other names."""
+        """Whether the call has a watch that must be told if the path is a symlink."""
         if call.watch is None:
             return False
         call.watch.begin(call.path, self._mount.point)
-        return call.watch.minds_links
+        return call.watch.is_active
 
-    def _note_links(self, found: Attributes, call: Call[Any]) -> bool:
-        """Whether the watch has been told of one."""
-        is_hard_link = found.nlink > 1 and modes.S_ISREG(found.mode)
-        if not (call.watch and call.watch.minds_links and (is_hard_link or modes.S_ISLNK(found.mode))):
+    def _note_hard_links(self, found: Attributes, call: Call[Any]) -> bool:
+        """Whether the call's watch had to be told that the file has other names."""
+        if not (call.watch and found.nlink > 1 and modes.S_ISREG(found.mode) and call.watch.is_active):
             return False
-        if is_hard_link and self._mount.fuse:  # to the kernel, each name may be a file of its own
+        if self._mount_of(found).fuse:  # to the kernel, each name may be a file of its own
             call.watch.give_up()
         else:
-            call.watch.follow_link(call.path, self._mount.point)
+            call.watch.add_file(call.path)
         return True
 
     def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
@@ -106,9 +112,9 @@ class Mounted(Backend):
             if self._fresh_names is None and self._is_own(found):
                 self._learn(call.path)
             call.stir()
-            self._note_links(found, call)
+            self._note_hard_links(found, call)
             version, at_rest = self._settle(found, call)
-            secret = not self._is_own(found) and self._is_secret(found, call)
+            secret = not self._is_own(found) and call.policy.use_cache is None and self._mount_of(found).decrypts
             if span is None and found.size > WHOLE_LIMIT:
                 return Fetched(self._confirm(fd, version, call), None, secret)
             start, end = (0, found.size) if span is None else (min(span[0], found.size), min(span[1], found.size))
@@ -162,9 +168,11 @@ class Mounted(Backend):
             return True
         return found.device == self._table.current().get(self._mount.point, self._mount).device  # after a remount
 
-    def _is_secret(self, found: Attributes, call: Call[Any]) -> bool:
-        mounts = self._table.current().values()
-        return call.policy.use_cache is None and any(m.device == found.device and m.decrypts for m in mounts)
+    def _mount_of(self, found: Attributes) -> Mount:
+        """As it is mounted now. A read may have waited through a remount, or followed a link into another mount."""
+        if found.device == self._mount.device and not self._mount.anonymous:
+            return self._mount
+        return self._table.by_device().get(found.device, self._mount)
 
     def _is_fresh(self, call: Call[Any], began: float) -> bool:
         """Whether the server described the file a moment ago, and will be asked again before the copy is used."""
@@ -176,13 +184,13 @@ class Mounted(Backend):
 
     def _open(self, call: Call[Any]) -> int:
         self._unstick(call)
-        minds_links = self._begin_watch(call)
+        is_watched = self._begin_watch(call)
         try:
-            fd = descriptors.acquire(call.path, _NO_FOLLOW if minds_links else 0)
+            fd = descriptors.acquire(call.path, _NO_FOLLOW if is_watched else 0)
         except OSError as error:
-            if not (call.watch and minds_links and error.errno == errno.ELOOP):
+            if not (call.watch and is_watched and error.errno == errno.ELOOP):
                 raise
-            call.watch.follow_link(call.path, self._mount.point)
+            call.watch.follow_symlink(call.path)
             fd = descriptors.acquire(call.path)
         if sys.platform == "linux" and call.distrust:
             with contextlib.suppress(OSError):
@@ -210,13 +218,15 @@ class Mounted(Backend):
         return found
 
     def _version(self, found: Attributes, call: Call[Any], settled: bool = True) -> Version:
+        mount = self._mount_of(found)
         # With `source`, a copy outlives the mounting, and with it the inode numbers that a daemon made up.
-        inode = found.inode if self._inodes and not (self._anonymous and call.policy.source) else 0
+        is_named = mount.anonymous and call.policy.source
+        inode = found.inode if self._inodes and not is_named else 0
         described = b"%d %d %d %d" % (inode, found.size, found.ctime_ns, found.mtime_ns)
-        if self._anonymous and not call.policy.source:  # a read may have waited through a remount
-            described += self._table.current().get(self._mount.point, self._mount).mounting.encode()
+        if mount.anonymous and not is_named:
+            described += mount.mounting.encode()
         one_time = not found.mtime_ns % 10**9 and found.ctime_ns in (0, found.mtime_ns)
-        weak = one_time and self._mount.fuse
+        weak = one_time and mount.fuse
         return tuple.__new__(Version, (xxh3_64_intdigest(described) or 1, found.size, settled, weak, found.inode))
 
     def _settle(self, found: Attributes, call: Call[Any]) -> tuple[Version, bool]:

@@ -13,7 +13,7 @@ from typing import Any
 from .._base.mounts import Mount
 from .._base.system import pread, set_direct
 from .._base.threads import try_thread
-from . import faults
+from . import descriptors, faults
 from .backend import Version
 from .call import Call
 
@@ -47,7 +47,7 @@ class Direct:
 
     def read(self, fd: int, start: int, end: int, version: Version, call: Call[Any]) -> bytes | None:
         """None if it cannot be done on this mount. The kernel never asks about an empty file."""
-        if not (self._possible and start < end and set_direct(fd, True)):
+        if not (self._possible and start < end and set_direct(descriptors.require(fd), True)):
             return None
         try:
             if start or not self.is_snapshot(version.size):
@@ -60,7 +60,7 @@ class Direct:
             if error.errno != errno.EINVAL:
                 raise
         self._possible = False
-        set_direct(fd, False)
+        set_direct(descriptors.require(fd), False)
         return None
 
     def _pread(self, fd: int, size: int, offset: int) -> bytes:

@@ -43,7 +43,9 @@ class Source:
         self._slots: Slots | None = None
         self._joining = new_lock(self)
         self._has_lost_files = False
-        self.health = Health(board.page, board.state, self._probe, self._beat, self._rest, self._on_return)
+        self.health = Health(
+            board.page, board.state, self._probe, self.backend.mounting, self._beat, self._rest, self._on_return
+        )
         self.pool = Pool(self._run, max(1, min(self.backend.width, descriptor_limit() // 4)))
         self._jitter = random.Random()  # the global one belongs to the user's seeded run
 
@@ -211,14 +213,15 @@ class Source:
                 if slot is not None:  # the mount went down during the wait for it
                     slots.release(slot, failed=False)
                     slot = None
-            health.under_way.append(None)
+            under_way = health.under_way
+            under_way.append(None)
             try:
                 return action(call, *args)
             except Exception as error:
                 failed = self.passes(error, call)
                 raise
             finally:
-                health.under_way.pop()
+                under_way.pop()
         finally:
             if slot is not None:
                 slots.release(slot, failed)

@@ -6,9 +6,11 @@ its folder and those above it, since a rename of any of them puts another file a
 
 import contextlib
 import ctypes
+import errno
 import os
 import struct
 import sys
+import time
 from collections import OrderedDict
 from time import monotonic
 from typing import NamedTuple
@@ -24,7 +26,8 @@ _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVE, _CREATE, _DELETE, _DELETE_SELF, _MOVE_SEL
 _CHANGES = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVE | _CREATE | _DELETE | _DELETE_SELF | _MOVE_SELF
 _OVERFLOW = 0x4000
 _EVENT = struct.Struct("iI4xI")  # watch, mask, and the size of the name that follows
-_MOST_WATCHES = 2048  # on folders, and as many on links; the user's other programs draw on the same allowance
+_MOST_WATCHES = 2048  # on folders, and as many on files; the user's other programs draw on the same allowance
+_MOST_LINKS = 40
 _MOST_REMEMBERED = 1 << 16
 _RENEW_AFTER = 2.0  # seconds, as another machine may have replaced the folder
 
@@ -43,11 +46,13 @@ class Writes:
         self.count = 0
         self._lost = 0  # when events were last lost
         self._last: dict[Place, int] = {}
+        self._changed_at: dict[Place, float] = {}  # by the clock; leaves out changes of attributes
+        self._is_needed_for_good = False
         self._lock = new_lock(self)
         self._inotify: Descriptor | None = None
         self._buffer = ctypes.create_string_buffer(1 << 14)
         self._folders: OrderedDict[str, _Watched] = OrderedDict()
-        self._links: OrderedDict[str, _Watched] = OrderedDict()
+        self._files: OrderedDict[str, _Watched] = OrderedDict()
 
     def catch_up(self) -> None:
         with self._lock:
@@ -64,34 +69,61 @@ class Writes:
     def is_quiet(self, places: tuple[Place, ...], since: int) -> bool:
         return since == self.count or (not any(self.has_event(at, since) for at in places) and self._lost <= since)
 
+    def last_change(self, path: str) -> float:
+        """No earlier than this machine last wrote the file, or put another there. 0 if that was not seen."""
+        self._is_needed_for_good = True
+        self.catch_up()
+        folder, name = os.path.split(path)
+        if not self._changed_at or (watched := self._folders.get(folder)) is None:
+            return 0
+        return max(self._changed_at.get(place, 0) for place in (*watched.places, (watched.number, name.lower())))
+
+    def close(self) -> None:
+        """A user has few instances of inotify, often 128. The next watch makes a new one."""
+        if self._is_needed_for_good:
+            return
+        with self._lock:
+            inotify, self._inotify = self._inotify, None
+            self._folders, self._files = OrderedDict(), OrderedDict()
+            self._lose_track()
+        del inotify  # outside the lock, as closing it takes milliseconds
+
     # These touch the mount, and raise OSError if there can be no watch.
 
-    def places_of(self, path: str, top: str) -> tuple[Place, ...]:
-        """Watch the folders from `top` down to the file."""
+    def places_of(self, path: str, top: str, links: int = 0) -> tuple[Place, ...]:
+        """Watch the folders from `top` down to a name. `links` is how many symlinks have led here."""
         folder, name = os.path.split(path)
-        watched = self._watch(folder, top, self._folders)
+        watched = self._watch_folder(folder, top, links)
         return (*watched.places, (watched.number, name.lower()))
 
-    def places_behind(self, link: str, top: str) -> tuple[Place, ...]:
-        """Also watch the file that the path leads to, which can be written under another name."""
-        self._links.pop(link, None)
-        return self._watch(link, top, self._links).places
+    def place_of_file(self, path: str) -> Place:
+        """Watch a file itself, for writes under any of its names."""
+        return self._add(path, (), self.count, self._files).number, ""
 
-    def _watch(self, path: str, top: str, known: OrderedDict[str, _Watched]) -> _Watched:
+    def _watch_folder(self, path: str, top: str, links: int) -> _Watched:
+        if self._inotify is None:
+            self._start()  # fails at once where there is none to be had
+        known = self._folders
         watched = known.get(path)
         if watched and monotonic() < watched.expires and self.is_quiet(watched.places, watched.since):
             with contextlib.suppress(KeyError):
                 known.move_to_end(path)
             return watched
         since, above = self.count, tuple[Place, ...]()
-        if len(path) > len(top):
+        if path not in (top, os.path.dirname(path)):
             with contextlib.suppress(PermissionError):  # a folder that may be entered but not read
-                above = self.places_of(path, top)
+                above = self.places_of(path, top, links)
+            if target := _behind(path, links):
+                above += self._watch_folder(target, top, links + 1).places
+        return self._add(path, above, since, known)
+
+    def _add(self, path: str, above: tuple[Place, ...], since: int, known: OrderedDict[str, _Watched]) -> _Watched:
         inotify = self._inotify or self._start()
         number = _add_watch(inotify, path)
         watched = _Watched(number, (*above, (number, "")), since, monotonic() + _RENEW_AFTER)
         with self._lock:
             known[path] = watched
+            known.move_to_end(path)
             oldest = known.popitem(last=False)[1] if len(known) > _MOST_WATCHES else None
         if oldest:
             _remove_watch(inotify, oldest.number)  # itself an event, so nobody goes on relying on it
@@ -107,14 +139,17 @@ class Writes:
         while at < len(events):
             number, mask, size = _EVENT.unpack_from(events, at)
             at += _EVENT.size + size
-            self._last[number, os.fsdecode(events[at - size : at].rstrip(b"\0")).lower()] = self.count + 1
+            name = os.fsdecode(events[at - size : at].rstrip(b"\0")).lower()
+            self._last[number, name] = self.count + 1
             self.count += 1
+            if name and mask & _CHANGES & ~_ATTRIB:
+                self._changed_at[number, name] = time.time()
             if mask & _OVERFLOW or len(self._last) > _MOST_REMEMBERED:
                 self._lose_track()
 
     def _lose_track(self) -> None:
         self._lost = self.count + 1
-        self._last = {}
+        self._last, self._changed_at = {}, {}
         self.count += 1
 
 
@@ -123,34 +158,63 @@ class Watch:
 
     def __init__(self, writes: Writes) -> None:
         self._writes = writes
-        self._since: int | None = None
+        self._top = ""
+        self._since = 0
         self._places: tuple[Place, ...] = ()
-        #: Whether it has begun, and has not been told of a link.
-        self.minds_links = False
+        self._own: tuple[Place, ...] = ()  # those that stand for the file, and not for a folder
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self._places)
 
     def begin(self, path: str, top: str) -> None:
-        if self._since is None:
-            self._since = self._writes.count
+        if not self._top:
+            self._top, self._since = top, self._writes.count
             with contextlib.suppress(OSError):
-                self._places = self._writes.places_of(path, top)
-                self.minds_links = True
+                self._extend(self._writes.places_of(path, top))
 
-    def follow_link(self, path: str, top: str) -> None:
-        self.give_up()
-        with contextlib.suppress(OSError):
-            self._places = self._writes.places_behind(path, top)
+    def follow_symlink(self, path: str) -> None:
+        try:
+            links = 0
+            while target := _behind(path, links):
+                path, links = target, links + 1
+                self._extend(self._writes.places_of(path, self._top))
+        except OSError:
+            self.give_up()
+
+    def add_file(self, path: str) -> None:
+        try:
+            self._extend((self._writes.place_of_file(path),))
+        except OSError:
+            self.give_up()
 
     def give_up(self) -> None:
-        self._places, self.minds_links = (), False
+        self._places = ()
 
     def is_quiet(self) -> bool:
         """Whether the file is known not to have been written since the watch began."""
         self._writes.catch_up()
-        return bool(self._places) and self._writes.is_quiet(self._places, self._since or 0)
+        return self.is_active and self._writes.is_quiet(self._places, self._since)
 
     def saw_write(self) -> bool:
         """Of the file itself. Where it is not quiet for another reason, the file may well be unchanged."""
-        return any(self._writes.has_event(place, self._since or 0) for place in self._places[-2:] if place[1])
+        return any(self._writes.has_event(place, self._since) for place in self._own if place[1])
+
+    def _extend(self, places: tuple[Place, ...]) -> None:
+        self._places += places
+        self._own += places[-1:]
+
+
+def _behind(path: str, links: int) -> str | None:
+    """Where a symlink leads; None for anything else."""
+    if links > _MOST_LINKS:
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    try:
+        return os.path.join(os.path.dirname(path), os.readlink(path)).rstrip("/") or "/"
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return None
 
 
 if sys.platform == "linux":

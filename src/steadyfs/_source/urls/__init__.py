@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,3 +58,12 @@ def backend(url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spo
         extra = f": install steadyfs with its [{kind.extra}] extra" if kind.extra else ""
         raise ImportError(f"Cannot read {root_of(url)} ({error}){extra}") from None
     return made
+
+
+def abandon_event_loop() -> object:
+    """Make fsspec start a new one, after the program has closed the old one's descriptors. Returns the old one."""
+    if (module := sys.modules.get("fsspec.asyn")) is None:
+        return None
+    loop = module.loop[0]
+    module.reset_lock()
+    return loop
