@@ -20,7 +20,7 @@ from torch.utils import data
 
 import steadyfs
 from steadyfs.torch import DataLoader
-from steadyfs.torch._paths import PathFinder
+from steadyfs.torch._infer import PathFinder
 
 from .datasets import Shaped
 from .support import write
@@ -337,7 +337,7 @@ def test_an_index_runs_no_code_and_raises_nothing(dataset):
 
 def test_a_search_that_fails_ends_no_run(cached, monkeypatch):
     paths = [write(cached / stem, b"x") for stem in STEMS[:4]]
-    monkeypatch.setattr("steadyfs.torch._paths._fit", lambda *args: 1 / 0)
+    monkeypatch.setattr("steadyfs.torch._infer.finder._fit", lambda *args: 1 / 0)
     assert list(DataLoader(Shaped(4, lambda s, i: paths[i]), None)) == [b"x"] * 4
 
 
@@ -350,7 +350,7 @@ def test_an_image_with_several_captions(cached):
 
 def test_a_search_that_finds_nothing_stops_when_its_time_is_up(cached, monkeypatch):
     paths, fits = [write(cached / stem, b"x") for stem in STEMS], []
-    monkeypatch.setattr("steadyfs.torch._paths._fit", lambda *args: fits.append(time.sleep(0.6)))
+    monkeypatch.setattr("steadyfs.torch._infer.finder._fit", lambda *args: fits.append(time.sleep(0.6)))
     assert list(DataLoader(Shaped(N, lambda s, i: paths[i]), None)) == [b"x"] * N
     assert len(fits) == 2
 

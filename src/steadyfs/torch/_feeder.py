@@ -14,8 +14,8 @@ from .._base.text import printable
 from .._image import is_bad_data
 from .._read.routes import Target
 from . import _explain
+from ._infer import PathFinder
 from ._orders import Order, members
-from ._paths import PathFinder
 from ._plan import Plan
 
 _MAYBE_CORRUPT = (OSError, SyntaxError, ValueError)

@@ -11,8 +11,8 @@ from typing import Any
 from .._read import process
 from .._read.reader import Seen
 from .._read.routes import Target
+from ._infer import PathFinder
 from ._orders import Notice
-from ._paths import PathFinder
 
 _UNPROVEN = 64  # samples to read ahead on a rule that has not yet been right
 _CHECK_EVERY = 8  # samples between looks at whether a rule also predicts files that are never read

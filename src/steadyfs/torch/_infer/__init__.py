@@ -1,0 +1,10 @@
+"""Finding each index's files without calling the data set.
+
+A rule is a template of fixed text and fields. A field is a value that an index leads to inside the data set, such
+as `samples[i][0]` or `images[ids[i]]["file_name"]`. Rules are fitted to the paths that samples were seen to read,
+and fitted again when they turn out wrong.
+"""
+
+from .finder import PathFinder
+
+__all__ = ["PathFinder"]
