@@ -4,7 +4,9 @@ import builtins
 import bz2
 import functools
 import glob
+import inspect
 import io
+import itertools
 import json
 import multiprocessing
 import os
@@ -282,8 +284,103 @@ def test_an_outage_is_an_error_and_never_false_or_fewer_files(root, mount, knobs
             ask()
     with pytest.raises(steadyfs.SourceUnavailableError):
         list(walk_imported_early(root))
-    with pytest.raises(RuntimeError, match="has been down"):
-        list(os.walk.__wrapped__(root))  # as from a reference that `install` cannot reach
+
+
+def begin_outage(mount):
+    steadyfs.configure(timeout=0.2, give_up_after=0.4)
+    mount.set(error_ppm=1_000_000)
+
+
+def walks_with_handlers():
+    return [os.walk, Path.walk] if sys.version_info >= (3, 12) else [os.walk]
+
+
+def test_functions_that_were_stored_before_install_do_not_hide_an_outage(tree, mount):
+    root = mount.path
+    stored = [functools.partial(walk, root) for walk in walks_with_handlers()]
+    stored += [functools.partial(find, "*") for find in (root.glob, root.rglob)]
+    stored += [functools.partial(find, f"{root}/*") for find in (glob.glob, glob.iglob)]
+    tests = [os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.path.islink, os.path.ismount]
+    steadyfs.install(root)
+    begin_outage(mount)
+    for find in stored:
+        with pytest.raises(steadyfs.SourceUnavailableError):
+            list(find())
+    for test in tests:
+        with pytest.raises(steadyfs.SourceUnavailableError):
+            test(root / "a.txt")
+
+
+def test_a_walk_that_began_before_install_does_not_hide_an_outage(tree, mount):
+    root = mount.path
+    begun = [walk(root) for walk in walks_with_handlers()]
+    begun += [root.rglob("*.txt"), glob.iglob(f"{root}/**/*.txt", recursive=True)]
+    for walk in begun:
+        next(walk)
+    steadyfs.install(root)
+    begin_outage(mount)
+    with pytest.raises(steadyfs.SourceUnavailableError):
+        os.listdir(root)
+    for walk in begun:
+        with pytest.raises((steadyfs.SourceUnavailableError, RuntimeError), match=r"has been down|kept failing"):
+            list(walk)
+
+
+@pytest.mark.parametrize("walk", range(len(walks_with_handlers())))
+def test_an_outage_ends_a_walk_whatever_its_error_handler_does(root, mount, walk):
+    errors = []
+    begin_outage(mount)
+    with pytest.raises(steadyfs.SourceUnavailableError):
+        list(walks_with_handlers()[walk](root, True, errors.append))
+    assert errors == []
+
+
+def test_a_handler_and_a_loops_body_may_catch_an_outage_of_their_own(root, mount, tree, tmp_path):
+    def ask(_):
+        for question in (os.stat, os.listdir, os.path.exists):
+            with pytest.raises(steadyfs.SourceUnavailableError):
+                question(root / "sub")
+        asked.append(True)
+
+    asked = []
+    begin_outage(mount)
+    assert list(os.walk(tmp_path / "missing", onerror=ask)) == []
+    for walk in walks_with_handlers():
+        assert list(walk(tmp_path / "missing", True, ask)) == []
+    for found in itertools.chain(os.walk(tree / "sub"), tree.glob("*.png"), glob.iglob(f"{tree}/*.png")):
+        ask(found)
+    assert len(asked) == 1 + len(walks_with_handlers()) + 4
+
+
+def test_walks_keep_their_signatures_and_get_their_code_back(cached):
+    def describe():
+        return [(inspect.signature(function), inspect.isgeneratorfunction(function)) for function in functions]
+
+    def insides():
+        return [(function.__code__, function.__kwdefaults__, dict(vars(function))) for function in functions]
+
+    functions = [os.walk, glob.iglob, Path.glob]
+    described, before = describe(), insides()
+    steadyfs.install(cached)
+    assert describe() == described
+    steadyfs.uninstall()
+    assert insides() == before
+
+
+def test_walks_that_somebody_had_wrapped_do_not_hide_an_outage(tree, mount, monkeypatch):
+    def wrapped(function):
+        return lambda *args, **options: function(*args, **options)
+
+    monkeypatch.setattr(os, "walk", wrapped(os.walk))
+    monkeypatch.setattr(Path, "glob", wrapped(Path.glob))
+    steadyfs.install(mount.path)
+    begin_outage(mount)
+    try:
+        for find in (os.walk, lambda root: root.glob("*")):
+            with pytest.raises(steadyfs.SourceUnavailableError):
+                list(find(mount.path))
+    finally:
+        steadyfs.uninstall()
 
 
 @pytest.mark.parametrize("options", [{}, {"follow_symlinks": False}, {"effective_ids": True}])

@@ -2,11 +2,8 @@
 
 import io
 import os
-import re
 import stat as modes
-import sys
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from .. import _files, _image
@@ -15,21 +12,14 @@ from .._read import process, tree
 from .._read.stream import Stream
 from .._source.backend import Item
 from .._source.faults import NotAFileError
+from .outages import OutageGuard
 from .roots import Roots
-
-# These catch every OSError, and answer False or leave files out.
-_SWALLOWING_MODULES = ("os", "glob", "genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local", "pathlib._abc")
-_SWALLOWING = re.compile(r"_?f?walk|_iter\w+|_?select\w+|_?scandir|l?exists|is(file|dir|link|mount)")
-_is_answering = ContextVar("is_answering", default=False)
-
-
-class Outage(RuntimeError):
-    """Carries a SourceUnavailableError through the standard library's `except OSError`."""
 
 
 class Calls:
     def __init__(self, roots: Roots) -> None:
         self.target = roots.target
+        self._ask = OutageGuard().ask
         self._is_read_only = _files.is_read_only  # a finaliser may open a file after this module's names are gone
 
     def open(self, original: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -44,8 +34,10 @@ class Calls:
             return original(file, mode, *args, **kwargs, opener=lambda *_: os.dup(opened.fileno()))
 
     def open_image(self, original: Callable[..., Any], /, fp: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = isinstance(fp.raw if isinstance(fp, io.BufferedReader) else fp, Stream) or self.target(fp)
-        return (_image.open_image if ours else original)(fp, *args, **kwargs)
+        raw = fp.raw if isinstance(fp, io.BufferedReader) else fp
+        if isinstance(raw, Stream) or self.target(fp):
+            return _image.open_image(fp, *args, **kwargs)
+        return original(fp, *args, **kwargs)
 
     def stat(
         self, original: Callable[..., Any], /, path: Any, *, dir_fd: Any = None, follow_symlinks: bool = True
@@ -53,25 +45,27 @@ class Calls:
         target = self.target(path, follow_symlinks) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
-        return _unswallowed(lambda: tree.info(target, follow_symlinks)["stat"])
+        return self._ask(lambda: tree.info(target, follow_symlinks)["stat"])
 
     def lstat(self, original: Callable[..., Any], /, path: Any, *, dir_fd: Any = None) -> Any:
         target = self.target(path, follow=False) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd)
-        return _unswallowed(lambda: tree.info(target, follow=False)["stat"])
+        return self._ask(lambda: tree.info(target, follow=False)["stat"])
 
     def test(self, follow: bool, kind: int | None, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
         """`os.path.exists` and its relatives."""
-        target = self.target(next(iter([*args, *kwargs.values()]), None), follow)
+        path = args[0] if args else next(iter(kwargs.values()), None)  # its keyword differs between the functions
+        target = self.target(path, follow)
         if target is None:
             return original(*args, **kwargs)
         try:
-            return kind in (None, modes.S_IFMT(tree.info(target, follow)["mode"]))
+            info = self._ask(lambda: tree.info(target, follow))
         except SourceUnavailableError:
             raise
         except OSError:
             return False
+        return kind is None or kind == modes.S_IFMT(info["mode"])
 
     def access(self, original: Callable[..., bool], /, path: Any, mode: int, **kwargs: Any) -> bool:
         follow = kwargs.get("follow_symlinks", True)
@@ -80,14 +74,17 @@ class Calls:
             return original(path, mode, **kwargs)
         if not self.test(follow, None, os.path.exists, path):
             return False
-        return mode == os.F_OK or bool(tree.ask_access(target, lambda path: original(path, mode, **kwargs)).result())
+        if mode == os.F_OK:
+            return True
+        allowed = tree.ask_access(target, lambda path: original(path, mode, **kwargs))
+        return bool(allowed.result())
 
     def listdir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
         target = self.target("." if path is None else path)
         if target is None:
             return original(path)
-        listing = _unswallowed(lambda: tree.ask_listing(target).result())
-        return [_like(path, item.name) for items in listing.chunks() for item in items]
+        listing = self._ask(lambda: tree.ask_listing(target).result())
+        return [_in_type_of(path, item.name) for items in listing.chunks() for item in items]
 
     def scandir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
         folder = "." if path is None else path
@@ -95,53 +92,21 @@ class Calls:
         if target is None:
             return original(path)
         locate = process.current().router.locate
-        items = _unswallowed(lambda: list(tree.complete(target.path, tree.ask_listing(target).result(), locate)))
+        listing = self._ask(lambda: tree.ask_listing(target).result())
+        items = self._ask(lambda: list(tree.complete(target.path, listing, locate)))
         return _Entries(_Entry(os.fspath(folder), item) for item in items)
 
 
-def _like(path: Any, name: str) -> Any:
+def _in_type_of(path: Any, name: str) -> Any:
+    """A folder that was given as bytes has its names in bytes."""
     return os.fsencode(name) if path is not None and isinstance(os.fspath(path), bytes) else name
-
-
-def _unswallowed(action: Callable[[], Any]) -> Any:
-    try:
-        return action()
-    except SourceUnavailableError as error:
-        caller = sys._getframe(2)
-        module, function = caller.f_globals.get("__name__"), caller.f_code.co_name
-        if _is_answering.get() or (module in _SWALLOWING_MODULES and _SWALLOWING.fullmatch(function)):
-            raise Outage(*error.args[-1:]) from error
-        raise
-
-
-def answering(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function that catches every OSError, and lets an outage through it."""
-    before = _is_answering.set(True)
-    try:
-        return original(*args, **kwargs)
-    except Outage as outage:
-        raise outage.__cause__ or outage from None
-    finally:
-        _is_answering.reset(before)
-
-
-def reraising(original: Callable[..., Iterator[Any]], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    """`os.walk` and the globs. Where they were imported by name before `install`, the Outage itself arrives."""
-
-    def results(inner: Iterator[Any]) -> Iterator[Any]:
-        try:
-            yield from inner
-        except Outage as outage:
-            raise outage.__cause__ or outage from None
-
-    return results(answering(original, *args, **kwargs))  # iglob looks for its first result at once
 
 
 class _Entry:
     """os.DirEntry, whose own methods would go to the mount from the caller's thread."""
 
     def __init__(self, folder: Any, item: Item) -> None:
-        self.name = _like(folder, item.name)
+        self.name = _in_type_of(folder, item.name)
         self.path = os.path.join(folder, self.name)
         self._item = item
         self._stats = {True: item.info["stat"]} if item.info else {}

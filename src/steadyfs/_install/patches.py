@@ -11,24 +11,33 @@ import os
 import pathlib
 import stat as modes
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
-from .calls import Calls, answering, reraising
+from . import in_place
+from .calls import Calls
 from .originals import home_for
+from .outages import answering, iterating, walking
 from .roots import Roots
 
 _LOADER_MODULE = "torch.utils.data.dataloader"
+
+
+class _PathTest(NamedTuple):
+    follow: bool
+    kind: int | None
+
+
 _TESTS = {
-    "exists": (True, None),
-    "lexists": (False, None),
-    "isfile": (True, modes.S_IFREG),
-    "isdir": (True, modes.S_IFDIR),
-    "islink": (False, modes.S_IFLNK),
+    "exists": _PathTest(follow=True, kind=None),
+    "lexists": _PathTest(follow=False, kind=None),
+    "isfile": _PathTest(follow=True, kind=modes.S_IFREG),
+    "isdir": _PathTest(follow=True, kind=modes.S_IFDIR),
+    "islink": _PathTest(follow=False, kind=modes.S_IFLNK),
 }
 # From Python 3.14 on, these methods of a Path, or of its `info`, answer False after any OSError.
 _PATH_TESTS = ("is_dir", "is_file", "is_block_device", "is_char_device", "is_fifo", "is_socket")
@@ -55,33 +64,35 @@ def _look_up(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+class _Replaced(NamedTuple):
+    """An attribute of a module, a class or a function."""
+
+    owner: Any
+    name: str
+    original: Any
+    stand_in: Any
+
+
+class _Rebound(NamedTuple):
+    """A name that another module had given to a replaced function."""
+
+    namespace: dict[Any, Any]
+    name: Any
+    original: Any
+    stand_in: Any
+
+
 class Patches:
     def __init__(self, roots: list[str]) -> None:
-        self._replaced: list[tuple[Any, str, Any, Any]] = []
-        self._rebound: list[tuple[dict[Any, Any], Any, Any, Any]] = []
+        self._replaced: list[_Replaced] = []
+        self._rebound: list[_Rebound] = []
         self._roots = Roots(roots)
         calls = Calls(self._roots)
-        is_wrapped = builtins.open is not io.open
-        self._function(builtins, "open", calls.open)
-        if is_wrapped:  # the wrapper calls the real one, whose stand-in must not lead back to the wrapper
-            self._function(io, "open", calls.open)
-        else:
-            self._set(io, "open", builtins.open)
-        self._function(Image, "open", calls.open_image)
-        for name in ("stat", "lstat", "access", "listdir", "scandir"):
-            self._function(os, name, getattr(calls, name))
-        for name, (follow, kind) in _TESTS.items():
-            self._function(os.path, name, functools.partial(calls.test, follow, kind))
-        self._function(os.path, "ismount", answering)
-        for name in ("walk", "fwalk"):
-            if hasattr(os, name):
-                self._function(os, name, reraising)
-        self._function(glob, "iglob", reraising)
-        self._methods(pathlib.Path, ("glob", "rglob", "walk"), reraising)
+        self._patch_open(calls)
+        self._patch_os(calls)
+        self._patch_walks_and_globs()
         if sys.version_info >= (3, 14):
-            self._methods(pathlib.Path, _PATH_TESTS, answering)
-            self._methods(type(pathlib.Path().info), _INFO_TESTS, answering)
-            self._methods(getattr(pathlib, "DirEntryInfo", object), _INFO_TESTS, answering)  # only in 3.14
+            self._patch_path_tests()
         self._rebind_globber()
         self._rebind()
         self._finder = _WhenImported(_LOADER_MODULE, self._patch_loader)
@@ -97,21 +108,55 @@ class Patches:
         for owner, name, original, stand_in in reversed(self._replaced):
             if getattr(owner, name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
                 setattr(owner, name, original)
-            for capability in _CAPABILITIES:
-                capability.discard(stand_in)
-        for names, name, original, stand_in in self._rebound:
-            if names.get(name) is stand_in:
-                names[name] = original
+            if type(stand_in) is _StandIn:
+                for capability in _CAPABILITIES:
+                    capability.discard(stand_in)
+        for namespace, name, original, stand_in in self._rebound:
+            if namespace.get(name) is stand_in:
+                namespace[name] = original
+
+    def _patch_open(self, calls: Calls) -> None:
+        is_wrapped = builtins.open is not io.open
+        self._replace(builtins, "open", calls.open)
+        if is_wrapped:  # the wrapper calls the real one, whose stand-in must not lead back to the wrapper
+            self._replace(io, "open", calls.open)
+        else:
+            self._set(io, "open", builtins.open)
+        self._replace(Image, "open", calls.open_image)
+
+    def _patch_os(self, calls: Calls) -> None:
+        for name in ("stat", "lstat", "access", "listdir", "scandir"):
+            self._replace(os, name, getattr(calls, name))
+        for name, (follow, kind) in _TESTS.items():
+            original = getattr(os.path, name)
+            # The stand-in is the faster way. The wrapper is for references that it cannot take the place of.
+            plain = self._wrap_in_place(original, answering) if in_place.is_possible(original) else original
+            self._replace(os.path, name, functools.partial(calls.test, follow, kind), plain)
+        self._wrap(os.path, ["ismount"], answering)
+
+    def _patch_walks_and_globs(self) -> None:
+        self._wrap(os, ["walk", "fwalk"], walking)
+        self._wrap(glob, ["iglob"], iterating)
+        self._wrap(glob, ["glob0", "glob1"], answering)
+        self._wrap(pathlib.Path, ["walk"], walking)
+        self._wrap(pathlib.Path, ["glob", "rglob"], iterating)
+
+    def _patch_path_tests(self) -> None:
+        path: Any = pathlib.Path()
+        self._wrap(pathlib.Path, _PATH_TESTS, answering)
+        self._wrap(type(path.info), _INFO_TESTS, answering)
+        self._wrap(getattr(pathlib, "DirEntryInfo", object), _INFO_TESTS, answering)  # only in 3.14
 
     def _rebind(self) -> None:
         """Modules keep these functions under names of their own, as tarfile, bz2 and `from os import stat` do."""
-        stand_ins = {id(old): new for _, _, old, new in self._replaced if type(new) is _StandIn}
-        for names in _namespaces():
-            for name, value in list(names.items()):
+        stand_ins = {id(one.original): one.stand_in for one in self._replaced if type(one.stand_in) is _StandIn}
+        for namespace in _namespaces():
+            for name, value in list(namespace.items()):
                 original = vars(value)["__wrapped__"] if type(value) is _StandIn else value  # an earlier install's
-                if (stand_in := stand_ins.get(id(original), value)) is not value:
-                    self._rebound.append((names, name, original, stand_in))
-                    names[name] = stand_in
+                stand_in = stand_ins.get(id(original), value)
+                if stand_in is not value:
+                    self._rebound.append(_Rebound(namespace, name, original, stand_in))
+                    namespace[name] = stand_in
 
     def _rebind_globber(self) -> None:
         """From Python 3.13 on, Path.glob works through a class that took some functions when it was imported.
@@ -126,28 +171,40 @@ class Patches:
             if held is not None and held in (stand_in.__wrapped__, getattr(system, name, None)):
                 self._set(globber, name, stand_in)
 
-    def _methods(self, owner: type, names: tuple[str, ...], through: Callable[..., Any]) -> None:
+    def _wrap(self, owner: Any, names: Iterable[str], wrapper: Callable[..., Any]) -> None:
+        """Runs those of these functions or methods that this Python has through `wrapper`."""
         for name in names:
-            original = getattr(owner, name, None)
-            if isinstance(original, FunctionType):
-                self._set(owner, name, _as_method(original, through))
-                # Where pickle now finds a method that was stored before `install`.
-                self._set(original, "__qualname__", f"{original.__qualname__}.__wrapped__")
+            original: Any = getattr(owner, name, None)
+            if in_place.is_possible(original):
+                self._wrap_in_place(original, wrapper)
+            elif isinstance(owner, type) and isinstance(original, FunctionType):
+                self._set(owner, name, _as_method(original, wrapper))
+            elif isinstance(owner, ModuleType) and original is not None:
+                self._replace(owner, name, wrapper)
 
-    def _function(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
+    def _wrap_in_place(self, function: FunctionType, wrapper: Callable[..., Any]) -> FunctionType:
+        """Returns a copy of the function as it was."""
+        plain = in_place.copy(function)
+        for name, value in in_place.forwarding_attributes(plain, wrapper).items():
+            self._set(function, name, value)
+        return plain
+
+    def _replace(self, module: Any, name: str, replacement: Callable[..., Any], plain: Any = None) -> None:
+        """`replacement` takes the function that it replaces first, or `plain` in its place."""
         original = getattr(module, name)
-        stand_in = functools.update_wrapper(_StandIn(replacement, original), original)
+        stand_in = functools.update_wrapper(_StandIn(replacement, plain or original), original)
         vars(stand_in)["home"] = module.__name__, name
         for capability in _CAPABILITIES:
             if original in capability:
                 capability.add(stand_in)
         self._set(module, name, stand_in)
         if home := home_for(original, module, name):
-            self._replaced.append((original, "__module__", original.__module__, home))
+            self._replaced.append(_Replaced(original, "__module__", original.__module__, home))
             original.__module__ = home
 
     def _set(self, owner: Any, name: str, stand_in: Any) -> None:
-        self._replaced.append((owner, name, vars(owner).get(name, getattr(owner, name)), stand_in))
+        original = vars(owner).get(name, getattr(owner, name))
+        self._replaced.append(_Replaced(owner, name, original, stand_in))
         setattr(owner, name, stand_in)
 
     def _patch_loader(self, module: Any) -> None:
@@ -167,8 +224,8 @@ def _namespaces() -> Iterator[dict[Any, Any]]:
         yield sys.modules["numpy.lib._datasource"]._file_openers._file_openers
 
 
-def _as_method(original: Callable[..., Any], through: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(original)(lambda *args, **kwargs: through(original, *args, **kwargs))
+def _as_method(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 class _WhenImported(importlib.abc.MetaPathFinder):
