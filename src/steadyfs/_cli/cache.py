@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import os
+from collections.abc import Callable
 
 import click
 
@@ -26,9 +27,12 @@ def existing_store() -> Store | None:
 @output.json_option
 def verify(as_json: bool) -> int:
     """Check every entry of the cache, and drop bad ones and leftovers."""
-    owner, store = process.current(), existing_store()
-    found = upkeep.verify(store) if store else upkeep.Findings()
-    found.leftovers += owner.loans.sweep() if store else 0
+    owner = process.current()
+    store = existing_store()
+    found = upkeep.Findings()
+    if store:
+        found = upkeep.verify(store)
+        found.leftovers += owner.loans.sweep()
     if as_json:
         output.say_json({"cache_folder": owner.cache.folder, **dataclasses.asdict(found)})
     else:
@@ -44,31 +48,40 @@ def verify(as_json: bool) -> int:
 @output.json_option
 def clear(paths: tuple[str, ...], as_json: bool) -> None:
     """Remove the cached copies of all files, or of those below PATHS, which may be globs. Running jobs go on."""
-    owner, store = process.current(), existing_store()
+    owner = process.current()
+    store = existing_store()
     if "" in paths:
         raise click.UsageError("an empty path; to clear everything, give none")
-    names = [unwrap(path) for path in paths]
-    tops = [
-        redact(name).removesuffix("/") if is_url(name) else owner.table.resolve(absolute(name)).path for name in names
-    ]
-    tops = list({form for top in tops for form in _forms(top)})
-    patterns = [glob_matcher(top.replace(os.sep, "/")) for top in tops if glob.has_magic(top)]
-
-    def matches(name: str) -> bool:
-        return any(
-            any(is_below(path, top) for top in tops) or any(pattern(path.replace(os.sep, "/")) for pattern in patterns)
-            for path in _forms(name)
-        )
-
+    matches = _matcher(paths) if paths else None
     removed = upkeep.Findings()
     if store:
-        removed = upkeep.clear(store, matches if tops else None)
+        removed = upkeep.clear(store, matches)
         owner.loans.sweep()
     if as_json:
         output.say_json({"cache_folder": owner.cache.folder, "entries": removed.entries, "bytes": removed.bytes})
     else:
         entries = counted(removed.entries, "entry", "entries")
         output.say(f"Removed {entries} ({output.size(removed.bytes)}) from {owner.cache.folder}")
+
+
+def _matcher(paths: tuple[str, ...]) -> Callable[[str], bool]:
+    """For the names of the entries that are below one of `paths`, or match one as a glob."""
+    tops = {form for path in paths for form in _forms(_entry_name(path))}
+    patterns = [glob_matcher(top.replace(os.sep, "/")) for top in tops if glob.has_magic(top)]
+
+    def matches(path: str) -> bool:
+        if any(is_below(path, top) for top in tops):
+            return True
+        return any(pattern(path.replace(os.sep, "/")) for pattern in patterns)
+
+    return lambda name: any(map(matches, _forms(name)))
+
+
+def _entry_name(path: str) -> str:
+    path = unwrap(path)
+    if is_url(path):
+        return redact(path).removesuffix("/")
+    return process.current().table.resolve(absolute(path)).path
 
 
 def _forms(path: str) -> set[str]:

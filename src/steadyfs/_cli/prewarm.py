@@ -34,6 +34,7 @@ Exit status: 0 complete, 1 some files failed or did not fit, 2 wrong usage or no
 """
 _Several = tuple[str, ...]
 _FAILURES_SHOWN = 20
+_FIRST_LOG_AFTER = 5.0
 _LOG_EVERY = 30.0
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
@@ -62,14 +63,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 @output.json_option
 def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several, as_json: bool, **options: Any) -> int:
     """Fill the cache with folders, files, globs or URLs."""
-    if not paths and not lists:
-        raise click.UsageError("name what to fetch, or give --from-file; see steadyfs prewarm --help")
-    if (roots or columns) and not lists:
-        raise click.UsageError("--root and --column go with --from-file")
-    if len(roots) > 1:
-        raise click.UsageError("give one --root; for lists with different roots, run it once for each")
-    if lists.count("-") * max(len(columns), 1) > 1:
-        raise click.UsageError("standard input can be read only once; for several columns, save it to a file")
+    _check_usage(paths, lists, roots, columns)
     root = roots[0] if roots else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(helpers.forked(count_lanes(options["jobs"], options["rate"]) - 1))
@@ -83,7 +77,8 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
             report = _prewarm.prewarm(paths, root=root, progress=progress, **options)
         except FileNotFoundError as error:
             hint = _hint(error.filename, lists, root, options["include"] or options["exclude"])
-            raise click.UsageError(f"no file matched{f': {error.filename}' if error.filename else ''}{hint}") from None
+            which = f": {error.filename}" if error.filename else ""
+            raise click.UsageError(f"no file matched{which}{hint}") from None
         except KeyboardInterrupt:
             output.note("Stopped. Run it again to fetch the rest.")
             return output.INTERRUPTED
@@ -95,6 +90,17 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
     else:
         _summarise(report, temporary, options["dry_run"])
     return output.OK if report.complete else output.FAILED
+
+
+def _check_usage(paths: _Several, lists: _Several, roots: _Several, columns: _Several) -> None:
+    if not paths and not lists:
+        raise click.UsageError("name what to fetch, or give --from-file; see steadyfs prewarm --help")
+    if (roots or columns) and not lists:
+        raise click.UsageError("--root and --column go with --from-file")
+    if len(roots) > 1:
+        raise click.UsageError("give one --root; for lists with different roots, run it once for each")
+    if lists.count("-") * max(len(columns), 1) > 1:
+        raise click.UsageError("standard input can be read only once; for several columns, save it to a file")
 
 
 def _hint(missing: str | None, lists: _Several, root: str | None, patterns: object) -> str:
@@ -117,12 +123,18 @@ def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
     say(f"Already there: {report.already_cached:,}")
     if report.not_cacheable:
         say(f"Not cached: {report.not_cacheable:,} (on a local disk, or use_cache is false)")
-    say(
-        f"Did not fit: {report.did_not_fit:,}"
-        + " (see steadyfs status for the room, and steadyfs doctor for the disk)" * bool(report.did_not_fit)
-    )
-    say(f"Failed: {report.failed:,}" + f" ({report.corrupt:,} corrupt)" * bool(report.corrupt))
-    shown = list(report.failures.items())[: None if report.corrupt else _FAILURES_SHOWN]
+    advice = " (see steadyfs status for the room, and steadyfs doctor for the disk)" if report.did_not_fit else ""
+    say(f"Did not fit: {report.did_not_fit:,}{advice}")
+    _list_failures(report)
+
+
+def _list_failures(report: Report) -> None:
+    shown = list(report.failures.items())
+    if report.corrupt:
+        say(f"Failed: {report.failed:,} ({report.corrupt:,} corrupt)")
+    else:
+        say(f"Failed: {report.failed:,}")
+        shown = shown[:_FAILURES_SHOWN]
     for path, why in shown:
         say(f"  {why}" if path in why else f"  {path}: {why}")
     if report.failed > len(shown):
@@ -135,23 +147,24 @@ def _pace(report: Report) -> str:
 
 
 def _log() -> Callable[[Report], None]:
-    due = 5.0
+    due = _FIRST_LOG_AFTER
 
     def log(report: Report) -> None:
         nonlocal due
         if report.seconds >= due:
             due = report.seconds + _LOG_EVERY
-            left = (report.matched - report.done) * report.seconds / max(report.done, 1)
-            ending = (
-                f"{span(left)} left"
-                if report.listed and report.done
-                else "still listing"
-                if not report.listed
-                else "waiting"
-            )
-            output.note(f"{report.done:,} of {counted(report.matched, 'file')}, {_pace(report)}, {ending}")
+            output.note(f"{report.done:,} of {counted(report.matched, 'file')}, {_pace(report)}, {_time_left(report)}")
 
     return log
+
+
+def _time_left(report: Report) -> str:
+    if not report.listed:
+        return "still listing"
+    if not report.done:
+        return "waiting"
+    seconds = (report.matched - report.done) * report.seconds / report.done
+    return f"{span(seconds)} left"
 
 
 @contextlib.contextmanager

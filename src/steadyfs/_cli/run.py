@@ -18,7 +18,8 @@ Examples:
   steadyfs run --root /data -- python train.py
   steadyfs run --root /data --root /labels -- torchrun --nproc-per-node 8 train.py
 """
-_CANNOT_RUN, _NOT_FOUND = 126, 127  # as in a shell
+_CANNOT_RUN = 126  # as in a shell
+_NOT_FOUND = 127
 _ASK = "import os, sys\ntry: os.stat(sys.argv[1])\nexcept OSError as error: sys.exit(error.errno)"
 
 
@@ -32,14 +33,10 @@ def run(roots: tuple[str, ...], command: tuple[str, ...]) -> int:
     from .._install import checked_roots
 
     folders = checked_roots(*roots)
-    for folder in folders if roots else ():  # a config may be shared with machines that have other mounts
-        if _is_missing(folder):
+    if roots:  # not those of a config, which may be shared with machines that have other mounts
+        for folder in filter(_is_missing, folders):
             output.note(f"steadyfs: the root {folder} does not exist. Is it misspelt, or not mounted?")
-    environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(folders)}
-    boot = str(Path(__file__).parent.parent / "_install" / "boot")
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
-    if file := handover.values["settings"].file:  # also for processes that start in another folder
-        environment["STEADYFS_CONFIG"] = file
+    environment = _environment(folders)
     try:
         if sys.platform == "win32":  # where exec would return to the shell at once
             signal.signal(signal.SIGINT, lambda *_: None)
@@ -51,6 +48,16 @@ def run(roots: tuple[str, ...], command: tuple[str, ...]) -> int:
         hint = f"; did you mean python {command[0]}?" if command[0].endswith(".py") else ""
         output.note(f"steadyfs: cannot run {command[0]}: {error.strerror}{hint}")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+
+
+def _environment(roots: list[str]) -> dict[str, str]:
+    """With this, each Python process installs steadyfs as it starts."""
+    environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(roots)}
+    boot = str(Path(__file__).parent.parent / "_install" / "boot")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
+    if file := handover.values["settings"].file:  # also for processes that start in another folder
+        environment["STEADYFS_CONFIG"] = file
+    return environment
 
 
 def _is_missing(folder: str) -> bool:

@@ -30,19 +30,28 @@ def status(watch: bool, as_json: bool) -> None:
             output.say_json(report, indent=None if watch else 2)
         else:
             if watch:
-                click.clear() if sys.stdout.isatty() else output.say(time.strftime("--- %H:%M:%S"))
+                _start_screen()
             _show(report)
         if not watch:
             return
         time.sleep(1)
 
 
+def _start_screen() -> None:
+    if sys.stdout.isatty():
+        click.clear()
+    else:
+        output.say(time.strftime("--- %H:%M:%S"))
+
+
 def cache_report() -> dict[str, Any]:
-    folder, store = process.current().cache.folder, existing_store()
+    folder = process.current().cache.folder
+    store = existing_store()
     if store is None:
         return {"folder": folder, "size": 0}
-    size, above = store.size(), shutil.disk_usage(store.folder).free - store.min_free
-    room = max(min(store.max_size - size, above), 0)
+    size = store.size()
+    above_min_free = shutil.disk_usage(store.folder).free - store.min_free
+    room = max(min(store.max_size - size, above_min_free), 0)
     return {"folder": folder, "size": size, "max_size": store.max_size, "min_free": store.min_free, "room": room}
 
 
@@ -82,13 +91,22 @@ def _show(report: dict[str, Any]) -> None:
     if not report["mounts"]:
         output.say("No running job has read from a mount.")
         return
-    rows = [["Mount", "Health", "Jobs", "Reads", "Hit rate", "Fetched", "Retries", "Timeouts", "Open", "Waited"]]
-    for mount in report["mounts"]:
-        health = f"DOWN for {span(mount['down_seconds'])}" if mount["down_seconds"] else "up"
-        rate = "-" if mount["hit_rate"] is None else f"{mount['hit_rate']:.0%}"
-        jobs, reads = str(mount["jobs"]), f"{mount['hits'] + mount['misses']:,}"
-        counts = [f"{mount[key]:,}" for key in ("retries", "timeouts", "open_files")]
-        fetched, waited = output.size(mount["bytes_from_source"]), span(mount["wait_seconds"])
-        rows.append([mount["mount"], health, jobs, reads, rate, fetched, *counts, waited])
+    rows = [_row(mount) for mount in report["mounts"]]
+    titles = list(rows[0])
     output.say()
-    output.say_table(rows)
+    output.say_table([titles, *(list(row.values()) for row in rows)])
+
+
+def _row(mount: dict[str, Any]) -> dict[str, str]:
+    return {
+        "Mount": mount["mount"],
+        "Health": f"DOWN for {span(mount['down_seconds'])}" if mount["down_seconds"] else "up",
+        "Jobs": str(mount["jobs"]),
+        "Reads": f"{mount['hits'] + mount['misses']:,}",
+        "Hit rate": "-" if mount["hit_rate"] is None else f"{mount['hit_rate']:.0%}",
+        "Fetched": output.size(mount["bytes_from_source"]),
+        "Retries": f"{mount['retries']:,}",
+        "Timeouts": f"{mount['timeouts']:,}",
+        "Open": f"{mount['open_files']:,}",
+        "Waited": span(mount["wait_seconds"]),
+    }
