@@ -20,8 +20,11 @@ from .tables import FILE_NAME, SEPARATORS, SUFFIX, Column, Gap, rows
 
 _HEAD = 40  # lines that are looked at to tell how the rest is to be read
 _LONGEST_LINE = 1 << 20
+_ROWS_SAMPLED = 6
 _MOST_COLUMNS = 32  # that are searched for paths
 _MOST_PATH_COLUMNS = 8  # a row with more is a list that lacks its line breaks
+_MOST_STRAY_SPACES = 40  # names that exist only without the spaces around them, before the source is asked no more
+_UTF16_OR_WORKBOOK = (b"\xff\xfe", b"\xfe\xff", b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _ONE_A_LINE = "put each on a line of its own, or save them as a JSON array"
 _TITLE = re.compile(r"[\s=:]|^\w*(path|file|folder|dir|directory|name|image|class|label|id|url|key)s?$", re.I)
 
@@ -36,17 +39,18 @@ class PathList:
         self._root = root
         self._column = column and column.strip()
         self._note = note
-        self._known: dict[str, bool] = {}
+        self._exists: dict[str, bool] = {}
 
     def read(self, file: IO[bytes]) -> Iterator[str]:
         start = file.peek(4096) if isinstance(file, io.BufferedReader) else b""
-        if start.startswith((b"\xff\xfe", b"\xfe\xff", b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        if start.startswith(_UTF16_OR_WORKBOOK):
             raise ListError(f"{self._name} is UTF-16 or a workbook; save it as UTF-8 text or CSV")
         csv.field_size_limit(_LONGEST_LINE)
         text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="")
         try:
             names = self._between_nuls(text) if b"\0" in start and not self._column else self._names(text)
-            if (first := next(names, None)) is None:
+            first = next(names, None)
+            if first is None:
                 self._note(f"{self._name} holds no paths")
             else:
                 yield from itertools.chain([first], names)
@@ -77,12 +81,11 @@ class PathList:
         if self._begins_json(start[-1]):
             if not start[-1].endswith(("\n", "\r")):
                 start[-1] += text.readline()
-            return self._spelled(json_lists.paths(start, text, self._column), may_have_titles=False)
+            return self._paths_from(json_lists.paths(start, text, self._column), may_have_titles=False)
         lines = self._lines(start, text)
-        head: list[str] = []
-        while len(head) < _HEAD and (line := next(lines, None)) is not None:
-            head += [line] * bool(line.strip() or (head and head[-1].strip()))
-        return self._spelled(self._cells(head)(itertools.chain(head, lines)), may_have_titles=True)
+        head = _read_head(lines)
+        read_cells = self._cell_reader(head)
+        return self._paths_from(read_cells(itertools.chain(head, lines)), may_have_titles=True)
 
     def _begins_json(self, line: str) -> bool:
         """A file's name may begin with a bracket too, and so may the first cell of a tab-separated row."""
@@ -90,7 +93,7 @@ class PathList:
             return False
         return not (SUFFIX.search(line) and self._count_tidied([line]))
 
-    def _spelled(self, cells: Iterator[str], may_have_titles: bool) -> Iterator[str]:
+    def _paths_from(self, cells: Iterator[str], may_have_titles: bool) -> Iterator[str]:
         first = list(itertools.islice(cells, _HEAD))
         # Lists from Windows have backslashes, and so has JSON with a string on each line.
         # Spaces around a name are nearly always stray.
@@ -99,45 +102,55 @@ class PathList:
         titles = self._titles([spell(name) for name in first]) if may_have_titles else 0
         if titles:
             self._note(f"{self._name}: taken as a title, and skipped: {printable(' / '.join(first[:titles]))}")
-        doubts = _HEAD
+        checks_left = _MOST_STRAY_SPACES
         for name in itertools.chain(first[titles:], cells):
             if isinstance(name, Gap):
                 self._note(f"{self._name}: skipped a row with nothing in that column: {printable(name[:200])}")
-            elif doubts and name != name.strip():
-                exact = self._count([name])
-                doubts -= not exact
-                yield name if exact else spell(name)
+            elif not checks_left or name == name.strip():
+                yield spell(name)
+            elif self._count([name]):
+                yield name
             else:
+                checks_left -= 1
                 yield spell(name)
 
-    def _cells(self, head: list[str]) -> Callable[[Iterable[str]], Iterator[str]]:
+    def _cell_reader(self, head: list[str]) -> Callable[[Iterable[str]], Iterator[str]]:
         """A reader of the wanted column."""
-        column = self._column
-        if column is None:
-            if not self._count(spell(name) for name in _whole_lines(head) for spell in (str.strip, _tidy)):
+        if self._column is None:
+            spellings = (spell(name) for name in _whole_lines(head) for spell in (str.strip, _tidy))
+            if not self._count(spellings):
                 self._refuse_table(head)
             return _whole_lines
-        if column.isdecimal():
-            if not int(column):
-                raise ListError("columns are numbered from 1")
-            readers = [Column(separator, int(column) - 1, head, self._count_tidied) for separator in SEPARATORS]
-            reader = max(readers, key=lambda reader: (self._count_tidied(reader(head)), reader.width > 1))
-            if all(isinstance(cell, Gap) for cell in reader(head)):
-                raise ListError(f"{self._name} has no column {column}")
-            if self._count_tidied(reader(head)) <= 1:
-                self._refuse_lookalike(head)
-            return reader
+        if self._column.isdecimal():
+            return self._column_by_number(head, self._column)
+        return self._column_by_title(head, self._column)
+
+    def _column_by_number(self, head: list[str], number: str) -> Column:
+        index = int(number) - 1
+        if index < 0:
+            raise ListError("columns are numbered from 1")
+        candidates = [Column(separator, index, head, self._count_tidied) for separator in SEPARATORS]
+        best = max(candidates, key=lambda column: (self._count_tidied(column(head)), column.width > 1))
+        if all(isinstance(cell, Gap) for cell in best(head)):
+            raise ListError(f"{self._name} has no column {number}")
+        if self._count_tidied(best(head)) <= 1:
+            self._refuse_lookalike(head)
+        return best
+
+    def _column_by_title(self, head: list[str], title: str) -> Column:
+        wanted = title.casefold()
         # Row by row, since a caption further down may hold the same word between commas.
         tables = [list(rows(head, separator)) for separator in SEPARATORS]
         for at, readings in enumerate(itertools.zip_longest(*tables, fillvalue=list[str]())):
             for separator, row in zip(SEPARATORS, readings, strict=True):
-                names = [cell.strip().removeprefix("# ").casefold() for cell in row]
-                if names.count(column.casefold()) > 1:
-                    raise ListError(f'{self._name} has several columns named "{printable(column)}"; give a number')
-                if column.casefold() in names and (len(row) > 1 or self._is_one_column(head, at)):
-                    return Column(separator, names.index(column.casefold()), head, self._count_tidied, skip=at + 1)
-        start = printable(next((line.strip() for line in head), "")[:200])
-        raise ListError(f'{self._name} has no column named "{printable(column)}"; it begins with: {start}')
+                titles = [cell.strip().removeprefix("# ").casefold() for cell in row]
+                if titles.count(wanted) > 1:
+                    raise ListError(f'{self._name} has several columns named "{printable(title)}"; give a number')
+                if wanted in titles and (len(row) > 1 or self._is_one_column(head, at)):
+                    return Column(separator, titles.index(wanted), head, self._count_tidied, skip=at + 1)
+        first_line = head[0].strip() if head else ""
+        start = printable(first_line[:200])
+        raise ListError(f'{self._name} has no column named "{printable(title)}"; it begins with: {start}')
 
     def _is_one_column(self, head: list[str], at: int) -> bool:
         return bool(self._count_tidied(_whole_lines(head[at + 1 :])))
@@ -157,7 +170,7 @@ class PathList:
             raise ListError(f"{self._name} has other text above its JSON; remove that")
         for separator in SEPARATORS:
             wide = [row[:_MOST_COLUMNS] for row in rows(head, separator) if len(row) > 2]
-            found = list(filter(None, map(self._likely_paths, wide[:6])))
+            found = list(filter(None, map(self._likely_paths, wide[:_ROWS_SAMPLED])))
             # Two paths in the only row may be an image and its mask.
             if len(found) == 1 and len(found[0]) > 2 and self._count_tidied(found[0]):
                 raise ListError(f"{self._name} has all its paths on one line; {_ONE_A_LINE}")
@@ -166,26 +179,30 @@ class PathList:
         if files := list(filter(SUFFIX.search, cells)):
             return files
         self._count_tidied(cells)
-        return [cell for cell in cells if self._known[_tidy(cell)]]
+        return [cell for cell in cells if self._exists[_tidy(cell)]]
 
     def _path_columns(self, head: list[str], separator: str) -> list[int]:
         width = max(map(len, rows(head, separator)), default=0)
+        if width <= 1:
+            return []
         found: dict[int, list[str]] = {}
-        for at in range(min(width, _MOST_COLUMNS) if width > 1 else 0):
-            cells = list(itertools.islice(Column(separator, at, head, self._count_tidied)(head), 6))
+        for index in range(min(width, _MOST_COLUMNS)):
+            column = Column(separator, index, head, self._count_tidied)
+            cells = list(itertools.islice(column(head), _ROWS_SAMPLED))
             if self._count_tidied(cells):
-                found[at] = cells
+                found[index] = cells
         # A label is often the name of a folder.
-        return [at for at, cells in found.items() if any(map(SUFFIX.search, cells))] or list(found)[:1]
+        with_suffixes = [index for index, cells in found.items() if any(map(SUFFIX.search, cells))]
+        return with_suffixes or list(found)[:1]
 
     def _titles(self, names: list[str]) -> int:
         """How many of the first names neither exist nor look like those that do."""
         self._count(names)
-        real = [name for name in names if self._known[name]]
+        real = [name for name in names if self._exists[name]]
         suffixes = {_suffix(name) for name in real} - {""}
 
         def is_title(name: str) -> bool:
-            if not real or self._known[name] or FILE_NAME.search(name) or _suffix(name) in suffixes:
+            if not real or self._exists[name] or FILE_NAME.search(name) or _suffix(name) in suffixes:
                 return False
             return bool(suffixes or _TITLE.search(name))  # among folders, a bare word may be one that is missing
 
@@ -196,15 +213,27 @@ class PathList:
 
     def _count(self, names: Iterable[str]) -> int:
         """How many of these exist."""
-        names, locate = list(names), process.current().router.locate
-        self._known |= {name: False for name in names if not name or "\0" in name}
-        new = dict.fromkeys(name for name in names if name not in self._known)
+        names = list(names)
+        locate = process.current().router.locate
+        self._exists |= {name: False for name in names if not name or "\0" in name}
+        new = dict.fromkeys(name for name in names if name not in self._exists)
         for name, pending in tree.ahead(new, lambda name: tree.ask_info(locate(in_root(name, self._root)))):
             try:
-                self._known[name] = tree.or_missing(pending) is not None
+                self._exists[name] = tree.or_missing(pending) is not None
             except PermissionError:
-                self._known[name] = True
-        return sum(self._known[name] for name in names)
+                self._exists[name] = True
+        return sum(self._exists[name] for name in names)
+
+
+def _read_head(lines: Iterator[str]) -> list[str]:
+    """The first lines, without blank ones at the start, and with one for each later run of them."""
+    head: list[str] = []
+    for line in lines:
+        if line.strip() or (head and head[-1].strip()):
+            head.append(line)
+        if len(head) == _HEAD:
+            break
+    return head
 
 
 def _whole_lines(lines: Iterable[str]) -> Iterator[str]:

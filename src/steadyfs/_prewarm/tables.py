@@ -20,7 +20,7 @@ Count = Callable[[Iterable[str]], int]
 
 
 class Gap(str):
-    """A row that has cells, but none in the wanted column."""
+    """Stands for a row that has cells, but none in the wanted column. Its text is the whole row."""
 
 
 class _Quoted(NamedTuple):
@@ -32,32 +32,42 @@ class _Quoted(NamedTuple):
 
 
 class Column:
-    def __init__(self, separator: str, at: int, head: list[str], count: Count, skip: int = 0) -> None:
-        self._separator, self._at, self._count, self._skip = separator, at, count, skip
+    """Called with a table's lines, it gives the cells at `index`. `head` is the table's first lines."""
+
+    def __init__(self, separator: str, index: int, head: list[str], count: Count, skip: int = 0) -> None:
+        self._separator = separator
+        self._index = index
+        self._count = count
+        self._skip = skip
         widths = [len(row) for row in rows(head, separator) if len(row) > 1]
         self.width = min(widths[len(widths) // 4 :], default=1)  # leaving out a title
 
     def __call__(self, lines: Iterable[str]) -> Iterator[str]:
         table = rows(lines, self._separator, self._hides_a_path, whole=not isinstance(lines, list))
         for row in itertools.islice(table, self._skip, None):
-            if self._separator == SPACES and len(row) > self.width > self._at:  # spaces within the path
-                words = row[self._at :][: len(row) - self.width + 1]
-                # Rows may also differ in their number of labels. Then the path ends with its suffix.
-                last = max((at for at, word in enumerate(words) if FILE_NAME.search(word)), default=len(words))
-                yield " ".join(words[: last + 1])
-            elif len(row) > self._at and row[self._at].strip():
-                yield row[self._at]
+            if self._separator == SPACES and len(row) > self.width > self._index:
+                yield self._path_with_spaces(row)
+            elif len(row) > self._index and row[self._index].strip():
+                yield row[self._index]
             elif any(map(str.strip, row)):
                 yield Gap(self._separator.join(row))
+
+    def _path_with_spaces(self, row: list[str]) -> str:
+        surplus = len(row) - self.width
+        words = row[self._index : self._index + surplus + 1]
+        # Rows may also differ in their number of labels. Then the path ends with its suffix.
+        ends = [end for end, word in enumerate(words, 1) if FILE_NAME.search(word)]
+        return " ".join(words[: ends[-1]] if ends else words)
 
     def _hides_a_path(self, cells: list[str], lines: list[str]) -> bool:
         """One caption may open a quote and a later one end with one, so that the rows between look like one cell."""
         if len(lines) == 1 and len(cells) >= self.width:
             return False
-        wanted = cells[self._at : self._at + 1]
+        wanted = cells[self._index : self._index + 1]
         shown = cells if len(cells) <= self.width else wanted
         plain_rows = (_unquoted(line, self._separator) for line in lines[:_LINES_CHECKED])
-        hidden = [row[self._at] for row in plain_rows if len(row) > self._at and row[self._at] not in shown]
+        plain_cells = (row[self._index] for row in plain_rows if len(row) > self._index)
+        hidden = [cell for cell in plain_cells if cell not in shown]
         if any(map(SUFFIX.search, wanted)):  # saves a round trip for each line of each caption
             hidden = list(filter(SUFFIX.search, hidden))
         return bool(hidden and self._count(hidden))
@@ -72,12 +82,13 @@ def rows(
     """Each row's cells. `whole` says that the lines go on to the end of the file."""
     if separator == SPACES:
         lines = (re.sub(r"^[ \t]+|[ \t]+(?=[\r\n]*$)", "", line) for line in lines)
-    unread, again = iter(lines), deque[str]()
+    unread = iter(lines)
+    put_back: deque[str] = deque()
 
     def next_line() -> str | None:
-        return again.popleft() if again else next(unread, None)
+        return put_back.popleft() if put_back else next(unread, None)
 
-    while (line := next_line()) is not None:
+    for line in iter(next_line, None):
         if '"' in line:
             quoted = _quoted(itertools.chain([line], iter(next_line, None)), separator)
             if quoted.cells is not None:
@@ -86,7 +97,7 @@ def rows(
                 if not hides_a_path(quoted.cells, quoted.lines):
                     yield quoted.cells
                     continue
-            again.extendleft(reversed(quoted.lines[1:]))
+            put_back.extendleft(reversed(quoted.lines[1:]))
         yield _unquoted(line, separator)
 
 
@@ -116,4 +127,9 @@ def _unquoted(line: str, separator: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, quoting=csv.QUOTE_NONE))
     if '"' not in line:
         return cells
-    return [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]
+    return list(map(_without_outer_quotes, cells))
+
+
+def _without_outer_quotes(cell: str) -> str:
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    return cell[1:-1] if is_quoted else cell
