@@ -142,6 +142,29 @@ def test_walk_can_be_pruned(tree):
     assert tops == [tree, f"{tree}/empty"]
 
 
+def test_a_walk_with_details_can_be_pruned(tree):
+    sizes = {}
+    for _, folders, files in steadyfs.filesystem().walk(tree, detail=True):
+        folders.pop("deep", None)
+        sizes |= {name: info["size"] for name, info in files.items()}
+    assert sizes == {"a.txt": 1, "x[1].jpg": 7, "x1.jpg": 3, "b.txt": 2}
+
+
+def test_get_counts_each_file_and_makes_empty_folders(tree):
+    progress = fsspec.Callback()
+    steadyfs.filesystem().get(tree, "copy", recursive=True, callback=progress)
+    assert progress.value == progress.size == len(TREE)
+    assert {name: Path("copy", name).read_bytes() for name in TREE} == TREE
+    assert os.listdir("copy/empty") == []
+
+
+def test_a_file_that_an_earlier_release_pickled_is_reopened(source):
+    path = write(source / "a", b"data").as_posix().encode("raw_unicode_escape")
+    file_system = b"cfsspec.spec\nmake_instance\n(csteadyfs._filesystem\nSteadyFileSystem\n(t(dtR"
+    with pickle.loads(b"csteadyfs._filesystem\n_reopened\n(" + file_system + b"V" + path + b"\nI2\ntR.") as file:
+        assert file.read() == b"ta"
+
+
 @pytest.mark.parametrize("knobs", [{"hang": 1}, {"error_ppm": 1_000_000}])
 def test_an_outage_raises_and_is_never_false_or_empty(tree, mount, tmp_path, knobs):
     steadyfs.configure(timeout=0.2, give_up_after=0.4)

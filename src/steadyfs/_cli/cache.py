@@ -10,9 +10,9 @@ import click
 from .._base.text import is_url, redact
 from .._cache import upkeep
 from .._cache.store import Store
-from .._prewarm.select import glob_matcher
 from .._read import process
 from .._read.routes import absolute, is_below, unwrap
+from .._read.walk import glob_matcher
 from . import output
 from .output import counted
 

@@ -11,20 +11,23 @@ from collections.abc import Callable, Iterable, Iterator
 from .._base.text import is_url
 from .._read import process, tree
 from .._read.routes import spelled_in_full
+from .._read.walk import Glob, Walker
 from .._source import faults
-from .._source.backend import Item
 
 Failed = Callable[[str, OSError], None]
 _BATCH = 1024
+_MATCHES_NOTHING = "(?!)"
 
 
 class Selection:
     """`include` and `exclude` match a file's name or the end of its path, in any letter case."""
 
     def __init__(self, include: list[str], exclude: list[str], root: str, failed: Failed) -> None:
-        self._included, self._excluded = _matcher(include), _matcher(exclude)
+        self._included = _matcher(include)
+        self._excluded = _matcher(exclude)
         self._pruned = _matcher(pattern for pattern in exclude if pattern.endswith(("*", "/")))
-        self._root, self._top = root, spelled_in_full(root)
+        self._root = root
+        self._top = spelled_in_full(root)
         self._failed = failed
         self._locate = process.current().router.locate
 
@@ -34,19 +37,17 @@ class Selection:
             try:
                 kind = pending.result()["type"]
             except OSError as error:
-                is_pattern = faults.is_missing(error) and glob.has_magic(name)
-                top, found = _matching(name, self._failed) if is_pattern else (name, iter(()))
-                if (first := next(found, None)) is None:
+                if faults.is_missing(error) and glob.has_magic(name):
+                    yield from self._matching(name, error)
+                else:
                     self._failed(name, error)
-                else:
-                    yield from self._wanted(itertools.chain([first], found), top)
+                continue
+            if kind == "directory":
+                yield from self._below(name, name)
+            elif kind == "other":  # opening a pipe would wait for a writer
+                self._failed(name, faults.failure(errno.EINVAL, "Not a file or a folder"))
             else:
-                if kind == "directory":
-                    yield from self._below(name, name)
-                elif kind == "other":  # opening a pipe would wait for a writer
-                    self._failed(name, faults.failure(errno.EINVAL, "Not a file or a folder"))
-                else:
-                    yield from self._wanted([name], os.path.dirname(name))
+                yield from self._wanted([name], os.path.dirname(name))
 
     def listed(self, names: Iterable[str], folders: Callable[[str], None]) -> Iterator[str]:
         """Literal names, which are taken for files. What `include` leaves out may be a folder, and is asked about."""
@@ -57,16 +58,31 @@ class Selection:
         while batch := list(itertools.islice(paths, _BATCH)):
             wanted = list(self._wanted(batch, self._top))
             yield from wanted
-            others = [target.path for target in process.current().router.locate_all(set(batch).difference(wanted))]
-            for path, pending in tree.ahead(others, self._ask):
-                try:
-                    if (found := tree.or_missing(pending)) and found["type"] == "directory":
-                        folders(path)
-                except OSError as error:
-                    self._failed(path, error)
+            for folder in self._folders_among(set(batch).difference(wanted)):
+                folders(folder)
 
     def below_listed(self, folder: str) -> Iterable[str]:
         return self._below(folder, self._top or folder)
+
+    def _folders_among(self, names: set[str]) -> Iterator[str]:
+        paths = [target.path for target in process.current().router.locate_all(names)]
+        for path, pending in tree.ahead(paths, self._ask):
+            try:
+                found = tree.or_missing(pending)
+            except OSError as error:
+                self._failed(path, error)
+                continue
+            if found and found["type"] == "directory":
+                yield path
+
+    def _matching(self, name: str, not_found: OSError) -> Iterator[str]:
+        pattern = Glob(name)
+        files = _files_matching(pattern, self._failed)
+        first = next(files, None)
+        if first is None:
+            self._failed(name, not_found)
+        else:
+            yield from self._wanted(itertools.chain([first], files), pattern.top)
 
     def _below(self, folder: str, top: str) -> Iterable[str]:
         def enter(path: str, depth: int) -> bool:
@@ -91,53 +107,47 @@ def in_root(name: str, root: str | None) -> str:
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str, str], bool] | None:
     """`*` also matches a slash, but a leading one stays within the top folder, wherever that lies."""
-    ends = [pattern + "*" * pattern.endswith("/") for pattern in patterns]
-    open_ended = [end for end in ends if end.startswith("*")]
-    spelled = [form for end in ends if end not in open_ended for form in (end, "*" + "/" * (end[:1] != ".") + end)]
-    within, anywhere = (re.compile("|".join(map(fnmatch.translate, f)) or "(?!)", re.I) for f in (open_ended, spelled))
+    within_top: list[str] = []
+    anywhere: list[str] = []
+    for given in patterns:
+        pattern = given + "*" if given.endswith("/") else given
+        if pattern.startswith("*"):
+            within_top.append(pattern)
+        elif pattern.startswith("."):
+            anywhere += [pattern, "*" + pattern]
+        else:
+            anywhere += [pattern, "*/" + pattern]
+    if not within_top and not anywhere:
+        return None
+    match_within_top = _any_of(within_top).match
+    match_anywhere = _any_of(anywhere).match
 
     def matches(path: str, top: str) -> bool:
         start = max(top.rstrip("/").rfind("/"), 0) if path.startswith(top) else 0
-        return bool(within.match(path, start) or anywhere.match(path))
+        return bool(match_within_top(path, start) or match_anywhere(path))
 
-    return matches if ends else None
+    return matches
 
 
-def files_below(
-    folder: str, failed: Failed, enter: Callable[[str, int], bool] = lambda path, depth: True
-) -> Iterator[str]:
-    locate = process.current().router.locate
-    descent = tree.Descent(locate)
+def _any_of(patterns: list[str]) -> re.Pattern[str]:
+    alternatives = "|".join(map(fnmatch.translate, patterns))
+    return re.compile(alternatives or _MATCHES_NOTHING, re.IGNORECASE)
 
-    def descend(path: str, item: Item, depth: int) -> bool:
-        return enter(path, depth) and descent(path, item, depth)
 
-    for path, item in tree.walk(folder, locate, descend, failed):
-        if item.kind == "file" or (item.link and item.info is None):  # a broken link fails if it is wanted
+def files_below(folder: str, failed: Failed, enter: Callable[[str, int], bool]) -> Iterator[str]:
+    """`enter` is asked about each folder, with its depth."""
+    walker = Walker(process.current().router.locate, failed, enter=enter)
+    for path, item in walker.by_level(folder):
+        is_broken_link = item.link and item.info is None  # kept, so that it fails if it is wanted
+        if item.kind == "file" or is_broken_link:
             yield path
 
 
-def glob_matcher(pattern: str) -> Callable[[str], object]:
-    """For the paths that match, and all below them. Only `**` matches a slash."""
-    from fsspec.utils import glob_translate
-
-    return re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}").match
-
-
-def _matching(pattern: str, failed: Failed) -> tuple[str, Iterator[str]]:
-    """The folder that a pattern starts from, and the files that match, with all that is in the folders that do."""
-    pattern = pattern.rstrip("/")
-    top = pattern[: pattern.rindex("/", 0, min(map(pattern.find, set("*?[") & set(pattern))))] or "/"
-    parts = pattern[len(top) :].strip("/").split("/")
-    matches = glob_matcher(pattern)
-
-    def enter(path: str, depth: int) -> bool:
-        return (
-            "**" in parts[:depth] or depth > len(parts) or fnmatch.fnmatchcase(os.path.basename(path), parts[depth - 1])
-        )
+def _files_matching(pattern: Glob, failed: Failed) -> Iterator[str]:
+    """The files that match, and all that is in the folders that do."""
 
     def failed_if_wanted(path: str, error: OSError) -> None:
-        if matches(path) or not faults.is_missing(error):
+        if pattern.matches(path) or not faults.is_missing(error):
             failed(path, error)
 
-    return top, filter(matches, files_below(top, failed_if_wanted, enter))
+    return filter(pattern.matches, files_below(pattern.top, failed_if_wanted, pattern.may_match_below))
