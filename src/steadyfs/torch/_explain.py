@@ -33,56 +33,84 @@ def collate(
     try:
         return function(samples)
     except (RuntimeError, ValueError) as error:
-        if not (_MISMATCH.search(str(error)) and isinstance(samples, list) and (odd := _odd(samples, indices, files))):
+        if not _MISMATCH.search(str(error)) or not isinstance(samples, list):
+            raise
+        odd = _odd_shapes(samples, _sample_names(len(samples), indices, files))
+        if not odd:
             raise
         advice = "Resize, crop or convert them to one shape in the transform, or pass a collate_fn that pads."
         kind = RuntimeError if isinstance(error, RuntimeError) else ValueError
         raise kind("\n".join([str(error), *odd, advice])) from error
 
 
-def _odd(samples: list[Any], indices: list[Any] | None, files: list[list[Target]] | None) -> list[str]:
-    def name(at: int) -> str:
-        known = indices is not None and len(indices) == len(samples)
-        read = ", ".join(dict.fromkeys(printable(target.shown) for target in files[at])) if known and files else ""
-        return (f"sample {indices[at]}" if indices and known else f"item {at} of the batch") + (read and f" ({read})")
+def _sample_names(count: int, indices: list[Any] | None, files: list[list[Target]] | None) -> list[str]:
+    if indices is None or len(indices) != count:
+        return [f"item {at} of the batch" for at in range(count)]
+    names = [f"sample {index}" for index in indices]
+    for at, targets in enumerate(files or ()):
+        paths = dict.fromkeys(printable(target.shown) for target in targets)
+        if paths:
+            names[at] += f" ({', '.join(paths)})"
+    return names
 
-    shapes, lines = [dict(_shapes(sample, "")) for sample in samples], []
-    for place in dict.fromkeys(place for sample in shapes for place in sample):
+
+def _odd_shapes(samples: list[Any], names: list[str]) -> list[str]:
+    """A line for each place in a sample where its shape is not the usual one."""
+    shapes = [dict(_shapes(sample, "")) for sample in samples]
+    places = dict.fromkeys(place for sample in shapes for place in sample)
+    lines = []
+    for place in places:
         found = [sample.get(place, "nothing") for sample in shapes]
         usual, count = Counter(found).most_common(1)[0]
-        others = f"{name(found.index(usual))} has" if count == 1 else f"{count} others have"
-        where = place and f" in {place}"
-        lines += [f"  {name(at)} has {it}{where}, where {others} {usual}" for at, it in enumerate(found) if it != usual]
-    more = len(lines) - _MOST_NAMED
-    return lines[:_MOST_NAMED] + [f"  and {more} more"] * (more > 0)
+        others = f"{names[found.index(usual)]} has" if count == 1 else f"{count} others have"
+        where = f" in {place}" if place else ""
+        for name, shape in zip(names, found, strict=True):
+            if shape != usual:
+                lines.append(f"  {name} has {shape}{where}, where {others} {usual}")
+    if len(lines) > _MOST_NAMED:
+        return [*lines[:_MOST_NAMED], f"  and {len(lines) - _MOST_NAMED} more"]
+    return lines
 
 
 def _shapes(value: Any, place: str) -> Iterator[tuple[str, str]]:
     if hasattr(value, "shape"):
         yield place, f"shape {list(value.shape)}"
-    elif isinstance(value, Mapping | list | tuple):
-        if not isinstance(value, Mapping):
-            yield place, f"length {len(value)}"
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
             yield from _shapes(item, f"{place}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        yield place, f"length {len(value)}"
+        for at, item in enumerate(value):
+            yield from _shapes(item, f"{place}[{at}]")
 
 
-def unpicklable(parts: dict[str, Any]) -> str | None:
-    """Which part of a loader cannot be sent to a worker, as deep as it can be named."""
-    culprit, seen = None, set()
-    while found := next(((n, v) for n, v in parts.items() if id(v) not in seen and not _can_pickle(v)), None):
-        name, value = found
+def unpicklable(parts: dict[str, Any]) -> str:
+    """Which part of a loader cannot be sent to a worker, as deep as it can be named. Empty if all can."""
+    culprit = None
+    seen: set[int] = set()
+    while True:
+        failing = (name for name, value in parts.items() if id(value) not in seen and not _can_pickle(value))
+        name = next(failing, None)
+        if name is None:
+            break
+        value = parts[name]
         seen.add(id(value))
         culprit = f"{name} ({getattr(value, '__qualname__', type(value).__name__)})"
-        if isinstance(value, dict | list | tuple):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            parts = {f"{name}[{key!r}]": item for key, item in items}
-        else:
-            parts = {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
-    return culprit and (
+        parts = _parts_of(name, value)
+    if culprit is None:
+        return ""
+    return (
         f"Cannot start a worker, because {printable(culprit)} cannot be pickled. Under the spawn and forkserver start "
         "methods, use a module-level function or class for a lambda or a local one, and open files inside the worker."
     )
+
+
+def _parts_of(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return {f"{name}[{key!r}]": item for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return {f"{name}[{at}]": item for at, item in enumerate(value)}
+    return {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
 
 
 def _can_pickle(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""torch's own iterators, given a view of the loader in which a feeder takes the data set's place."""
+"""torch's own iterators, given a view of the loader in which a ReadAheadDataset takes the data set's place."""
 
 import contextlib
 import multiprocessing
@@ -19,8 +19,8 @@ from .._base.job import log
 from .._base.threads import start_thread
 from .._read import process
 from . import _explain
-from ._feeder import Feeder
-from ._orders import Orders
+from ._dataset import ReadAheadDataset
+from ._preview import SamplerPreview
 
 
 def iterate(loader: Any, paths: Any = None, skip_corrupt: int = 0) -> Any:
@@ -44,9 +44,19 @@ class _View:
             return
         sampler = getattr(loader._index_sampler, "sampler", loader._index_sampler)
         spans = type(sampler) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
-        self.dataset = Feeder(dataset, loader.collate_fn, batched, skip_corrupt, spans and isinstance(dataset, Sized))
-        self._index_sampler = Orders(
-            loader._index_sampler, batched, loader.num_workers, getattr(loader, "in_order", True), paths
+        self.dataset = ReadAheadDataset(
+            dataset,
+            loader.collate_fn,
+            batched=batched,
+            skip_corrupt=skip_corrupt,
+            draws_any_index=spans and isinstance(dataset, Sized),
+        )
+        self._index_sampler = SamplerPreview(
+            loader._index_sampler,
+            batched=batched,
+            workers=loader.num_workers,
+            in_order=getattr(loader, "in_order", True),
+            paths=paths,
         )
         self._auto_collation = False
         self.collate_fn = partial(_as_it_is)
@@ -83,11 +93,11 @@ class _Skipping(dataloader._BaseDataLoaderIter):
         if not self._allowed:
             return result
         batch, skipped = result
-        for message in skipped:
+        for replacement in skipped:
             self._skipped += 1
             if self._skipped > self._allowed:
-                raise _explain.too_many_corrupt(self._allowed, message.partition(": ")[2])
-            log.warning("steadyfs: %s", message)
+                raise _explain.too_many_corrupt(self._allowed, replacement.reason)
+            log.warning("steadyfs: sample %s is replaced by sample %s: %s", *replacement)
         return batch
 
 

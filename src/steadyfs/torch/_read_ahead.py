@@ -1,0 +1,204 @@
+"""In each worker: which files to fetch for the coming samples, and whether that turns out right."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from .._read import process
+from .._read.reader import Seen
+from .._read.routes import Target
+from ._infer import PathFinder
+from ._preview import UpcomingBatch
+
+_UNPROVEN = 64  # samples to read ahead on a rule that has not yet been right
+_CHECK_EVERY = 8  # samples between looks at whether a rule also predicts files that are never read
+_MOST_WITHOUT_PREVIEW = 8  # batches
+_NO_RULE = (
+    "the loader cannot tell which files {}'s samples will read, so it waits for each in turn. "
+    "Tell it: steadyfs.torch.DataLoader(dataset, paths=lambda index: ...)."
+)
+_NO_PREVIEW = (
+    "the loader cannot see past the current batch, so it waits for each batch's files. Drawing early from this sampler "
+    "could change a seeded run. Let its __iter__ end with `return iter(list(...))`, in place of `yield`."
+)
+
+
+class EpochReadAhead:
+    """The batches that this worker has been told of in one epoch, and the files that it expects them to read."""
+
+    def __init__(self, epoch: int, finder: PathFinder) -> None:
+        self.epoch = epoch
+        self.finder = finder
+        self._runtime = process.current()
+        self._batches: dict[int, UpcomingBatch] = {}  # by number
+        self._hinted: dict[int, list[Target]] = {}  # likewise
+        self._unread: set[bytes] = set()  # hinted files, by their names in the cache
+        self._current_batch = 0
+        self._samples_done = 0  # of the current batch
+        self._paths_are_given = False
+        self._needs_first_rule = not finder.has_rules
+        self._batches_without_preview = 0  # in a row
+        self._began = time.monotonic()
+        self._waited_before = self._runtime.reader.waited
+
+    def __del__(self) -> None:
+        self._runtime.reader.ahead.withheld.pop(id(self), None)
+        self._runtime.reader.ahead.drop(self._unread)
+
+    @contextlib.contextmanager
+    def batch(self, number: int, upcoming: list[UpcomingBatch]) -> Iterator[None]:
+        """What was read ahead is served only inside this block. Other reads must see a file as it is by then."""
+        self._runtime.reader.ahead.withheld.pop(id(self), None)
+        self._runtime = process.current()
+        try:
+            self._begin(number, upcoming)
+            yield
+        finally:
+            self._runtime.reader.ahead.withheld[id(self)] = self._unread
+
+    def _begin(self, number: int, upcoming: list[UpcomingBatch]) -> None:
+        self._current_batch = number
+        self._samples_done = 0
+        finished = [earlier for earlier in self._batches if earlier < number]
+        for earlier in finished:
+            del self._batches[earlier]
+            self._drop(self._hinted.pop(earlier, []))
+        for batch in upcoming:
+            self._batches[batch.number] = batch
+            self._paths_are_given = batch.paths is not None
+        if len(self._batches) > 1:
+            self._batches_without_preview = 0
+        else:
+            self._batches_without_preview += 1
+        if self._paths_are_given or self.finder.has_rules:
+            self._hint()
+            if self._batches_without_preview > _MOST_WITHOUT_PREVIEW:
+                self._advise("no preview", _NO_PREVIEW)
+
+    def upcoming_indices(self) -> Iterator[Any]:
+        return (index for batch in self._batches.values() for index in batch.indices)
+
+    def watch(self, get: Callable[[Any], Any], key: Any, indices: list[Any]) -> tuple[Any, list[list[Target]]]:
+        """The result of `get(key)`, and the files that each of `indices` read on this thread."""
+        learns_early = self._needs_first_rule and len(indices) == 1
+        seen: Seen
+        if learns_early:
+            self._needs_first_rule = False
+            seen = _FirstReadObserver(partial(self._learn_early, indices[0]))
+        else:
+            seen = Seen()
+        observers = self._runtime.reader.observers
+        thread = threading.get_ident()
+        observers[thread] = seen
+        try:
+            result = get(key)
+        finally:
+            observers.pop(thread, None)
+            self._samples_done += len(indices)
+        if len(seen) == 1 == len(indices) and (learns_early or self._is_routine(seen[0])):
+            return result, [seen.own]
+        self._learn(indices, seen)
+        return result, _per_sample(seen.own, len(indices))
+
+    def _is_routine(self, target: Target) -> bool:
+        """Whether a sample's one file has nothing to teach, as is so for nearly every sample."""
+        if target.name in self._unread and self._samples_done % _CHECK_EVERY and self.finder.is_proven:
+            self._unread.remove(target.name)
+            return True
+        return not target.route.source and not self.finder.has_rules
+
+    def _learn(self, indices: list[Any], seen: Seen) -> None:
+        remote = [target.name for target in seen if target.route.source]
+        if not self._unread.issuperset(remote) and self.finder.is_lost:
+            self._advise("no rule", _NO_RULE.format(type(self.finder.dataset).__name__))
+        self._unread.difference_update(remote)
+        if self._paths_are_given or not (remote or self.finder.has_rules):
+            return
+        changed = False
+        for index, files in zip(indices, _per_sample(seen, len(indices)), strict=True):
+            changed |= self.finder.observe(index, _paths_of(files))
+        if changed:
+            self._hint_again()
+
+    def _learn_early(self, index: Any, target: Target) -> None:
+        """From the first file as it is asked for, so that the next ones are fetched while it is."""
+        if not self._paths_are_given and self.finder.observe(index, _paths_of([target])):
+            self._samples_done += 1
+            self._hint_again()
+            self._samples_done -= 1
+
+    def _hint_again(self) -> None:
+        """After the rules have changed."""
+        before = self._hinted
+        self._hinted = {}
+        self._hint()
+        wanted = {target.name for targets in self._hinted.values() for target in targets}
+        self._drop([target for targets in before.values() for target in targets if target.name not in wanted])
+
+    def _hint(self) -> None:
+        """Start to fetch the files of the batches that are not yet hinted."""
+        most = None if self._paths_are_given or self.finder.is_proven else _UNPROVEN
+        for number in sorted(self._batches.keys() - self._hinted.keys()):
+            samples = self._expected_paths(self._batches[number], most)
+            targets = self._runtime.router.locate_all(itertools.chain.from_iterable(samples))
+            self._hinted[number] = targets
+            self._unread.update(target.name for target in targets if target.route.source)
+            self._runtime.reader.ahead.hint(targets)
+            if most is not None:
+                most -= len(samples)
+                if most <= 0:
+                    break
+
+    def _expected_paths(self, batch: UpcomingBatch, most: int | None) -> list[list[str]]:
+        """For each of a batch's samples that is still to be read."""
+        first = self._samples_done if batch.number == self._current_batch else 0
+        if batch.paths:
+            return batch.paths[first:]
+        return [self.finder.predict(index) for index in batch.indices[first:][:most]]
+
+    def _drop(self, targets: list[Target]) -> None:
+        unread = self._unread.intersection(target.name for target in targets)
+        if unread:
+            self._unread -= unread
+            self._runtime.reader.ahead.drop(unread)
+
+    def _advise(self, topic: str, message: str) -> None:
+        """Once a job, and only if waiting takes a good part of its time."""
+        waited = self._runtime.reader.waited - self._waited_before
+        elapsed = time.monotonic() - self._began
+        if waited > max(0.5, elapsed / 4):
+            self._runtime.job.warn(topic, message)
+
+
+class _FirstReadObserver(Seen):
+    """Calls a function as the first file is asked for, if that is a remote one."""
+
+    def __init__(self, on_first_read: Callable[[Target], None]) -> None:
+        super().__init__()
+        self._on_first_read = on_first_read
+
+    def append(self, target: Target) -> None:
+        super().append(target)
+        if self[0] is target and target.route.source:
+            self._on_first_read(target)
+
+
+def _per_sample(files: list[Target], samples: int) -> list[list[Target]]:
+    """Each sample's files, if all read as many."""
+    each, left_over = divmod(len(files), samples or 1)
+    if left_over:
+        return [[] for _ in range(samples)]
+    return [files[at * each : (at + 1) * each] for at in range(samples)]
+
+
+def _paths_of(targets: list[Target]) -> list[str]:
+    """What would find these files again. A file system's own storage options would not."""
+    return [
+        target.shown if target.route.mount else target.path
+        for target in targets
+        if target.route.source and not target.route.options
+    ]
