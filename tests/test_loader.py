@@ -2,10 +2,12 @@
 
 import io
 import itertools
+import multiprocessing
 import pickle
 import random
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,6 +34,23 @@ def images(source):
     for number in range(COUNT):
         write(source / f"{number:04d}.png", encoded(picture(number, (8, 6))))
     return source
+
+
+class Counting(data.Dataset):
+    """Larger than a pipe, with a counter that can be pickled only while a worker starts."""
+
+    def __init__(self, reads):
+        self.reads, self.first, self.padding = reads, 0, bytes(1_000_000)
+
+    def start(self, worker):
+        self.first = 10
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.reads.value += 1
+        return self.first + index
 
 
 def seeded_run(loader_class, dataset, options, epochs=3):
@@ -235,6 +254,30 @@ def test_a_missing_main_guard_is_explained(tmp_path, size):
         [sys.executable, write(tmp_path / "train.py", script.encode())], capture_output=True, text=True, timeout=100
     )
     assert 'under `if __name__ == "__main__":`' in done.stderr.splitlines()[-1]
+
+
+def test_a_worker_that_cannot_import_a_large_data_set_is_explained_after_its_own_error(tmp_path):
+    script = """
+        from steadyfs.torch import DataLoader
+
+        if __name__ == "__main__":
+            class Guarded(list):
+                pass
+
+            list(DataLoader(Guarded([0] * 1_000_000), num_workers=1, multiprocessing_context="spawn"))
+    """
+    train = write(tmp_path / "train.py", textwrap.dedent(script).encode())
+    done = subprocess.run([sys.executable, train], capture_output=True, text=True, timeout=100)
+    *earlier, last = done.stderr.splitlines()
+    assert "must be importable" in last
+    assert any(line.startswith("AttributeError") and "Guarded" in line for line in earlier)
+
+
+def test_a_spawned_worker_gets_one_copy_of_a_large_data_set_with_its_shared_memory():
+    dataset = Counting(multiprocessing.get_context("spawn").Value("i", 0))
+    loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn", worker_init_fn=dataset.start)
+    assert [batch.tolist() for batch in loader] == [[10, 11], [12, 13]]
+    assert dataset.reads.value == 4
 
 
 @pytest.mark.parametrize("culprit", [lambda image: image, (step for step in ())], ids=["lambda", "generator"])

@@ -1,24 +1,18 @@
 """torch's own iterators, given a view of the loader in which a ReadAheadDataset takes the data set's place."""
 
-import contextlib
 import multiprocessing
-import os
 import pickle
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
 
-import psutil
 from PIL import Image
 from torch.utils import data
 from torch.utils.data import dataloader
 
 from .._base.job import log
-from .._base.threads import start_thread
 from .._read import process
-from . import _explain
+from . import _explain, _spawn
 from ._dataset import ReadAheadDataset
 from ._preview import SamplerPreview
 
@@ -101,31 +95,6 @@ class _Skipping(dataloader._BaseDataLoaderIter):
         return batch
 
 
-@contextlib.contextmanager
-def _unblocking() -> Iterator[None]:
-    """Turn a hang into BrokenPipeError.
-
-    On POSIX, spawn writes the data set to the worker through a pipe of which the parent still holds both ends. If
-    the worker dies first and the data set is larger than the pipe, that write would wait for good.
-    """
-    starter, started = threading.get_ident(), threading.Event()
-
-    def watch() -> None:
-        while not started.wait(1):
-            frame = sys._current_frames().get(starter)
-            if frame and frame.f_globals.get("__name__") == "multiprocessing.popen_spawn_posix":
-                with contextlib.suppress(KeyError, AttributeError, psutil.Error):
-                    if psutil.Process(frame.f_locals["self"].pid).status() == psutil.STATUS_ZOMBIE:
-                        with open(os.devnull) as nothing:
-                            os.dup2(nothing.fileno(), frame.f_locals["child_r"])
-
-    start_thread(watch)
-    try:
-        yield
-    finally:
-        started.set()
-
-
 class _InProcess(_Skipping, dataloader._SingleProcessDataLoaderIter):
     pass
 
@@ -134,9 +103,9 @@ class _InWorkers(_Skipping, dataloader._MultiProcessingDataLoaderIter):
     def __init__(self, view: _View) -> None:
         loader = view.loader
         self._starting = (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork"
+        vars(view)["multiprocessing_context"] = _spawn.without_hang(loader.multiprocessing_context)
         try:
-            with _unblocking() if self._starting else contextlib.nullcontext():
-                super().__init__(view)
+            super().__init__(view)
         except BrokenPipeError as error:
             raise RuntimeError(f"{error}. {_explain.MAIN_GUARD}") from error
         except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError) as error:
