@@ -208,12 +208,19 @@ class Patches:
         setattr(owner, name, stand_in)
 
     def _patch_loader(self, module: Any) -> None:
-        def get_iterator(loader: Any) -> Any:
-            from ..torch._iterators import iterate
+        # torch may be only half imported, so it is checked later, when a loader is iterated. If it has no
+        # _get_iterator, that check still has to run for its warning.
+        name = "_get_iterator" if hasattr(module.DataLoader, "_get_iterator") else "__iter__"
+        original = getattr(module.DataLoader, name)
 
-            return iterate(loader)
+        @functools.wraps(original)
+        def get_iterator(loader: Any, *args: Any, **kwargs: Any) -> Any:
+            from ..torch._compat import is_supported
+            from ..torch.loader import new_iterator
 
-        self._set(module.DataLoader, "_get_iterator", get_iterator)
+            return new_iterator(loader) if is_supported() else original(loader, *args, **kwargs)
+
+        self._set(module.DataLoader, name, get_iterator)
 
 
 def _namespaces() -> Iterator[dict[Any, Any]]:

@@ -13,11 +13,15 @@ from .._read.routes import Target
 
 _MISMATCH = re.compile(r"Sizes of tensors must match|equal size|resize storage|same number of dimensions|same shape")
 _MOST_NAMED = 5
-MAIN_GUARD = (
+_MAIN_GUARD = (
     "A worker died while starting. Under the spawn and forkserver start methods each worker imports the main script "
     'again, so the code that starts training must be under `if __name__ == "__main__":`, and the data set\'s class '
     "must be importable: not defined under that guard or in a notebook. The worker's own error is printed above."
 )
+
+
+def died_while_starting(error: Exception) -> RuntimeError:
+    return RuntimeError(f"{error}. {_MAIN_GUARD}")
 
 
 def too_many_corrupt(allowed: int, last: str) -> CorruptImageError:

@@ -13,14 +13,12 @@ from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-
-def without_hang(context: Any) -> Any:
-    """A multiprocessing context like this one, in which `start` raises BrokenPipeError where it would hang."""
-    hangs = sys.platform != "win32" and (context or multiprocessing).get_start_method() == "spawn"
-    return _Context(context or multiprocessing) if hangs else context
+IS_AVAILABLE = sys.platform != "win32"
 
 
-class _Context:
+class Context:
+    """A multiprocessing context like the given one, whose processes raise BrokenPipeError where they would hang."""
+
     def __init__(self, context: Any) -> None:
         self._context = context
 
