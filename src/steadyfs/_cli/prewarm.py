@@ -122,7 +122,7 @@ def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:
     say(f"{verb}: {counted(report.fetched, 'file')} ({output.size(report.fetched_bytes)}){pace}")
     say(f"Already there: {report.already_cached:,}")
     if report.not_cacheable:
-        say(f"Not cached: {report.not_cacheable:,} (on a local disk, or use_cache is false)")
+        say(f"Not cached: {report.not_cacheable:,} (on a local disk or a mount that decrypts, or use_cache is false)")
     advice = " (see steadyfs status for the room, and steadyfs doctor for the disk)" if report.did_not_fit else ""
     say(f"Did not fit: {report.did_not_fit:,}{advice}")
     _list_failures(report)

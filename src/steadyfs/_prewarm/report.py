@@ -18,7 +18,7 @@ class Report:
     fetched_bytes: int = 0
     already_cached: int = 0
     did_not_fit: int = 0
-    not_cacheable: int = 0  # on a local disk, or with use_cache = false
+    not_cacheable: int = 0  # on a local disk or a mount that decrypts, or with use_cache = false
     failed: int = 0
     missing: int = 0  # of the failed
     corrupt: int = 0  # likewise
