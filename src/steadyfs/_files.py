@@ -17,7 +17,8 @@ from ._read.routes import AnyPath, Target, one_or_many
 
 def read_bytes(path: AnyPath) -> bytes:
     """The whole of a file or URL."""
-    return stream.read_all(process.current().router.locate(path))
+    owner = process.current()
+    return stream.read_all(owner, owner.router.locate(path))
 
 
 @overload

@@ -103,8 +103,9 @@ def _may_hide_zeros(content: object) -> bool:
 
 def _open(origin: _Origin) -> ImageFile.ImageFile:
     assert origin.target is not None
-    target = process.current().router.relocate(origin.target) if origin.last_chance else origin.target
-    content = stream.fetch(target, again=origin.last_chance)
+    owner = process.current()
+    target = owner.router.relocate(origin.target) if origin.last_chance else origin.target
+    content = stream.fetch(owner, target, again=origin.last_chance)
     if _may_hide_zeros(content) and origin.can_read_again():
         return _open(origin._replace(last_chance=True))
     file = _as_file(target, content)

@@ -56,25 +56,27 @@ else:
 class Descriptor:
     """A file that stays open while any thread refers to it, so that its number is never reused under one."""
 
-    __slots__ = ("__weakref__", "_fd", "_mark", "_ticket")
+    __slots__ = ("__weakref__", "_mark", "_ticket", "number")
 
     def __init__(self, file: str | int, flags: int = os.O_RDWR) -> None:
         """Opens a path, or takes over an open file."""
-        self._fd, self._ticket = -1, object()
+        #: For `pread` and `poll`, which do a file of the program's no harm, where the result is verified anyway.
+        self.number = -1
+        self._ticket = object()
         fd = _moved_up(file if isinstance(file, int) else os.open(file, flags | BINARY, 0o600))
-        self._fd, self._mark = fd, mark(fd)
+        self.number, self._mark = fd, mark(fd)
         _holders[fd] = self._ticket
 
     def is_open(self) -> bool:
-        return _holders.get(self._fd) is self._ticket and mark_of(self._fd) == self._mark
+        return _holders.get(self.number) is self._ticket and mark_of(self.number) == self._mark
 
     @property
     def fd(self) -> int:
         """For one use, and not to be kept."""
         if not self.is_open():
             raise OSError(errno.EBADF, "The program has closed a descriptor of steadyfs's")
-        return self._fd
+        return self.number
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing() and self.is_open():  # at exit, this module's names may be gone
-            os.close(self._fd)
+            os.close(self.number)

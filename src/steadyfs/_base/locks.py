@@ -53,14 +53,14 @@ class LockFile(Descriptor):
         mine = object()
         if self._held.setdefault(number, mine) is not mine:
             return False
-        if not self.is_open() or try_lock(self._fd, _FIRST_LOCK + number):  # locks only save work
+        if not self.is_open() or try_lock(self.number, _FIRST_LOCK + number):  # locks only save work
             return True
         del self._held[number]
         return False
 
     def unlock(self, number: int) -> None:
         if self.is_open():
-            unlock(self._fd, _FIRST_LOCK + number)
+            unlock(self.number, _FIRST_LOCK + number)
         self._held.pop(number, None)
 
     def is_locked(self, count: int) -> bool:

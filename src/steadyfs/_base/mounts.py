@@ -5,7 +5,6 @@ import ctypes
 import functools
 import os
 import re
-import select
 import struct
 import sys
 import time
@@ -29,6 +28,7 @@ _LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuse.lxcfs", "fuse.snapfuse", "fuse.porta
 _DECRYPTING = re.compile("gocryptfs|encfs|cryfs|securefs|ecryptfs|cryptomator|kbfs", re.IGNORECASE)
 _MOST_LINKS = 40
 _CHUNK = 1 << 16
+_POLLPRI = 2
 
 
 @dataclass(frozen=True)
@@ -126,18 +126,24 @@ def _first_line(path: str) -> str:
         return file.readline().strip()
 
 
-def _has_changed(mountinfo: Descriptor) -> bool:
-    """Since the last time that this was asked."""
-    if sys.platform != "linux":
-        return False
-    request = struct.pack("ihh", mountinfo.fd, select.POLLPRI, 0)
-    return bool(system.libc_with_gil.poll(ctypes.create_string_buffer(request), 1, 0))
+class _MountInfo(Descriptor):
+    """The kernel's table. It is kept open, so that reading it cannot fail for want of a descriptor."""
+
+    __slots__ = ("_request",)
+
+    def __init__(self) -> None:
+        super().__init__("/proc/self/mountinfo", os.O_RDONLY)
+        self._request = ctypes.create_string_buffer(struct.pack("ihh", self.number, _POLLPRI, 0))
+
+    def has_changed(self) -> bool:
+        """Since the last time that this was asked."""
+        return sys.platform == "linux" and system.libc_with_gil.poll(self._request, 1, 0) != 0
 
 
-def _open_mountinfo() -> Descriptor | None:
+def _open_mountinfo() -> _MountInfo | None:
     with contextlib.suppress(FileNotFoundError, PermissionError):
         if sys.platform == "linux":
-            return Descriptor("/proc/self/mountinfo", os.O_RDONLY)
+            return _MountInfo()
     return None
 
 
@@ -149,17 +155,16 @@ class MountTable:
         self._mounts: dict[str, Mount] = {}
         self._by_device: dict[int, Mount] = {}
         self._read_at = -1e9
-        self._mountinfo = _open_mountinfo()  # kept open, so that reading it cannot fail for want of a descriptor
+        self._mountinfo = _open_mountinfo()
 
     def current(self) -> dict[str, Mount]:
         """The mounts, by their case-normalised mount point. It is the same dict for as long as nothing changes."""
         with self._lock:
             now = time.monotonic()
-            try:
-                changed = self._mountinfo and _has_changed(self._mountinfo)
-            except OSError:  # the program has closed it
-                changed, self._mountinfo = True, _open_mountinfo()
+            changed = self._mountinfo and self._mountinfo.has_changed()
             if changed or now - self._read_at > (30 if self._mountinfo else 1):
+                if self._mountinfo and not self._mountinfo.is_open():  # the program has closed it
+                    self._mountinfo = _open_mountinfo()
                 self._read_at = now  # first: under `install`, psutil's own calls come back here
                 self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table(self._mountinfo)}
                 self._by_device = {mount.device: mount for mount in self._mounts.values() if mount.device}

@@ -74,7 +74,7 @@ class Index:
 
     def find(self, key: int) -> Entry | None:
         start = PAGE + (key & self._mask) * PAGE
-        page = pread(self.file.fd, PAGE, start)
+        page = pread(self.file.number, PAGE, start)
         at = _position(page, key)
         return None if at < 0 else tuple.__new__(Entry, (*_SLOT.unpack_from(page, at), start + at))
 

@@ -84,7 +84,7 @@ class Store:
         if entry.size > _LARGEST_ENTRY:
             return None
         file = self.packs.get(entry.pack)
-        data = pread(file.fd, entry.size, entry.offset)
+        data = pread(file.number, entry.size, entry.offset)
         if _checksum(key, data, entry.version, entry.kind) == entry.checksum:
             return data
         if not os.fstat(file.fd).st_size or (len(data) < entry.size and self.find(entry.key) is None):

@@ -45,7 +45,7 @@ class ReadingMethods(ListingMethods):
     def cat_file(self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
         target = self._locate(self._normalize(path))
         if start is None and end is None:
-            return stream.read_all(target)
+            return stream.read_all(process.current(), target)
         return _read_slices(target, [slice(start, end)])[0]
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any) -> Any:
@@ -138,7 +138,7 @@ def _is_pattern(name: str) -> bool:
 
 
 def _read_slices(target: Target, slices: list[slice]) -> list[bytes]:
-    content = stream.fetch(target)
+    content = stream.fetch(process.current(), target)
     if isinstance(content, bytes):
         return [content[part] for part in slices]
     with contextlib.closing(content):

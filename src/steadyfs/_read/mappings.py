@@ -16,6 +16,8 @@ _SHARED = re.compile(rb" r(.).s \w+ (\w+):(\w+) (\d+) +(.*)")
 #: Our own shared state, and a table of the C library's.
 _PERMANENT = re.compile(rb"/steadyfs-run1-|/gconv-modules\.cache$")
 _MOST_VERIFIED = 4
+_Line = ctypes.c_char * 128
+_START = ctypes.c_long(0)
 
 
 class _Mapping(NamedTuple):
@@ -47,8 +49,10 @@ class Mappings:
             if pages != survey.pages or _may_be_swapped(survey, path, inode):
                 disks = {device for device, mount in self._table.by_device().items() if not mount.in_memory}
                 survey = self._survey = _take_survey(pages, disks)
-        except OSError:  # there is no /proc, or no descriptor to be had
+        except (OSError, ValueError):  # there is no /proc or no descriptor to be had, or the program has closed ours
             self._statm = None
+            return False
+        if not survey.mappings:
             return False
         return any(one.writable and (one.inode == inode or one.path == path) for one in survey.mappings)
 
@@ -57,8 +61,8 @@ class Mappings:
         if sys.platform != "linux":
             return 0
         statm = self._statm = self._statm or Descriptor("/proc/self/statm", os.O_RDONLY)
-        text = ctypes.create_string_buffer(128)
-        if system.libc_with_gil.pread(statm.fd, text, len(text) - 1, ctypes.c_long(0)) < 0:
+        text = _Line()
+        if system.libc_with_gil.pread(statm.number, text, len(text) - 1, _START) < 0:
             raise OSError(ctypes.get_errno(), "")
         size, _, _, _, _, data, _ = text.value.split()
         return int(size) - int(data)

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 _RESTARTS = 5
 
 
-def fetch(target: Target, again: bool = False) -> bytes | Blocks | io.FileIO:
+def fetch(owner: process.Process, target: Target, again: bool = False) -> bytes | Blocks | io.FileIO:
     """A file's bytes, the blocks of a large one, or an open local one. `again` goes past every cache."""
-    owner, source = process.current(), target.route.source
+    source = target.route.source
     if owner.reader.observers and not again:
         owner.reader.note(target)
     if source is None:
@@ -37,9 +37,9 @@ def fetch(target: Target, again: bool = False) -> bytes | Blocks | io.FileIO:
     return content if isinstance(content, bytes) else Blocks(target, content)
 
 
-def read_all(target: Target) -> bytes:
+def read_all(owner: process.Process, target: Target) -> bytes:
     for restarts_left in reversed(range(_RESTARTS)):
-        content = fetch(target)
+        content = fetch(owner, target)
         if isinstance(content, bytes):
             return content
         try:
@@ -181,5 +181,5 @@ def is_secret(target: Target) -> bool:
 
 
 def open_raw(target: Target) -> Stream | io.FileIO:
-    content = fetch(target)
+    content = fetch(process.current(), target)
     return content if isinstance(content, io.FileIO) else Stream(target, content)
