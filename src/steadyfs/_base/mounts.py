@@ -137,7 +137,9 @@ class _MountInfo(Descriptor):
 
     def has_changed(self) -> bool:
         """Since the last time that this was asked."""
-        return sys.platform == "linux" and system.libc_with_gil.poll(self._request, 1, 0) != 0
+        if sys.platform != "linux":
+            return False
+        return bool(system.libc_with_gil.poll(self._request, 1, 0))
 
 
 def _open_mountinfo() -> _MountInfo | None:

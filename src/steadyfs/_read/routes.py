@@ -50,7 +50,8 @@ class Route:
     links: tuple[tuple[str, str], ...] = ()
     apart: frozenset[str] = frozenset()  # names in the folder that are mount points or have settings of their own
     expires: float = math.inf
-    table: dict[str, Mount] | None = field(default=None, repr=False)  # the mounts that it was worked out from
+    #: The mounts that it was worked out from. Any mount on the machine gives a new table, and mostly the same route.
+    table: dict[str, Mount] | None = field(default=None, repr=False, compare=False)
     options: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
