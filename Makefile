@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest $(PYTEST_OPTIONS)
-SUITE := $(PYTEST) -n 3
+SUITE := $(PYTEST) -n 4 --dist loadgroup
 NEWEST ?= python3.14
 
 .PHONY: demo test lint suite test-nfs test-windows test-oldest test-newest test-install test-exit
@@ -19,6 +19,7 @@ suite: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	for platform in linux win32 darwin; do nice -n 19 $(BIN)/mypy --platform $$platform || exit; done
 
 test-nfs: .venv/dev
@@ -78,7 +79,7 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.epochs --chart docs/speed.png
 
 bench-all: bench
-	for name in overheads copying interfaces scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in overheads copying interfaces scale eviction; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 , := ,
 TOOLS := steadyfs and the test tools

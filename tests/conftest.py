@@ -4,10 +4,10 @@ import os
 import pytest
 
 import steadyfs
-from steadyfs._source.mounted import Mounted
+from steadyfs._source.mount.fuse import FuseBackend
 
 from .rigs import daemons, fuse_mount
-from .support import ROOT, new_job
+from .support import ROOT, flush, new_job
 
 collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
 
@@ -88,8 +88,7 @@ def writable(source, tmp_path):
 def both_ways_of_reading(request, monkeypatch):
     """Small files at rest are read in one request. That must be right even if a server's clock makes all seem so."""
     if request.param == "taken to be at rest":
-        settle = Mounted._settle
-        monkeypatch.setattr(Mounted, "_settle", lambda self, *args: (settle(self, *args)[0], True))
+        monkeypatch.setattr(FuseBackend, "is_at_rest", lambda self, found: True)
 
 
 @pytest.fixture
@@ -101,4 +100,8 @@ def cached(source, monkeypatch):
 
 @pytest.fixture
 def warned(caplog):
-    return lambda: [r.getMessage() for r in caplog.records if r.name == "steadyfs" and r.levelname == "WARNING"]
+    def warnings():
+        flush()
+        return [r.getMessage() for r in caplog.records if r.name == "steadyfs" and r.levelname == "WARNING"]
+
+    return warnings

@@ -14,24 +14,62 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from steadyfs._base import handover
-from steadyfs._read import process
-from steadyfs._source import descriptors
+from steadyfs import _runtime
+from steadyfs._base.clock import Clock
+from steadyfs._cache.disk import Disk
+from steadyfs._cache.store import Store
+from steadyfs._source.mount import descriptors
 
 ROOT = Path(__file__).parent.parent
 KB, MB = 1000, 1000_000
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 
 
-def new_job():
-    """Start over, as a new program would: no settings, counters, routes or memory of mounts."""
+class SkippingClock:
+    """Real time, and whatever has been skipped."""
+
+    def __init__(self, skipped=0):
+        self.skipped = skipped
+        self.sleep = time.sleep
+
+    def monotonic(self):
+        return time.monotonic() + self.skipped
+
+    def time(self):
+        return time.time() + self.skipped
+
+    def skip(self, seconds):
+        self.skipped += seconds
+
+
+def new_job(clock=None, disk=None):
+    """Start over, as a new program would: no settings, counters, routes or memory of mounts. Returns the clock."""
+    flush()
     # The old job must seem ended although this process lives on, so jobs here have no process id: only their locks.
-    for old in filter(None, [process._current, process._before]):
-        for number in list(getattr(old.job._own.page.file, "_held", ())):
-            old.job._own.page.unlock(number)
-    handover.arrive({"job": f"{2**22 + 1}-{time.time_ns()}"})
-    process._inherited.clear()
-    process._before = None
+    _runtime.start_over(f"{2**22 + 1}-{time.time_ns()}", clock or Clock(), disk or Disk())
+    return clock
+
+
+def flush():
+    """Wait for this process's queued writes to the cache, before looking at that from outside."""
+    if runtime := _runtime.existing_runtime():
+        runtime.cache.flush()
+
+
+def open_store():
+    """The cache's files, as the commands open them."""
+    flush()
+    runtime = _runtime.current_runtime()
+    return Store(runtime.cache.folder, runtime.location.settings, Disk(), Clock())
+
+
+def isolated_environment(folder):
+    """For a process that outlasts one test: its own cache, and none of the user's settings."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("STEADYFS_")}
+    for name in ("STEADYFS_RUNTIME_DIR", "STEADYFS_CACHE_DIR", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"):
+        environment[name] = str(folder / name)
+    paths = filter(None, [str(ROOT), environment.get("PYTHONPATH")])
+    return environment | {"STEADYFS_CACHE_MIN_FREE": "0", "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def make_files(folder, count, size=20 * KB, seed=0, prefix=""):
@@ -76,6 +114,7 @@ def until(condition, seconds=10):
 
 def start(code, *args, **options):
     """A Python process that is a job of its own."""
+    flush()
     command = [sys.executable, "-c", "import os, sys, steadyfs\n" + textwrap.dedent(code), *map(str, args)]
     return subprocess.Popen(command, text=True, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options})
 
@@ -94,6 +133,7 @@ def python(code, *args, **options):
 
 
 def command(*args, expect=0, **options):
+    flush()
     argv = [sys.executable, "-m", "steadyfs", *map(str, args)]
     done = subprocess.run(argv, capture_output=True, text=True, errors="surrogateescape", timeout=150, **options)
     assert done.returncode == expect, done.stdout + done.stderr
@@ -111,10 +151,12 @@ def free_port():
 
 
 def files_in(folder):
+    flush()
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
 
 
 def disk_use(folder):
+    flush()
     sizes = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -128,19 +170,20 @@ def disk_use(folder):
 
 def leftovers():
     """Whatever this process still holds although nothing is being read."""
-    owner = process.current()
-    sources, store = list(owner.router._sources.values()), owner.cache._store
+    runtime = _runtime.current_runtime()
+    sources, store = runtime.sources.all(), runtime.cache.store()
     found = {
-        "slots": [slot for source in sources for slot in source.slots.held],
-        "busy threads": sum(source.pool._threads - len(source.pool._idle) for source in sources),
-        "descriptors": list(descriptors._open),
-        "locks": list(store.index.file._held) if store else [],
-        "temporary files": list(Path(owner.cache.folder).glob("loan-*")),
+        "slots": [slot for source in sources for slot in source.limiter.held],
+        "busy threads": sum(source.pool.busy_threads for source in sources),
+        "descriptors": descriptors.held(),
+        "locks": store.index.file.held if store else [],
+        "temporary files": list(Path(runtime.cache.folder).glob("loan-*")),
     }
     return {kind: held for kind, held in found.items() if held}
 
 
 def assert_nothing_left():
+    flush()
     deadline = time.monotonic() + 5
     while leftovers() and time.monotonic() < deadline:
         time.sleep(0.005)

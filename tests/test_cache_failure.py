@@ -11,11 +11,13 @@ import pytest
 
 import steadyfs
 
-from .support import KB, files_in, make_files, new_job, posix_only, report, start, until
+from .support import KB, files_in, flush, make_files, new_job, posix_only, report, start, until
 
 
 def read_all(folder, files):
-    return {name: steadyfs.read_bytes(folder / name) for name in files}
+    read = {name: steadyfs.read_bytes(folder / name) for name in files}
+    flush()
+    return read
 
 
 @pytest.mark.parametrize("revalidate", ["always", "never", "1h"])
@@ -155,6 +157,7 @@ def test_kills_at_random_moments(cached, monkeypatch):
 @posix_only
 def test_the_cache_is_private(cached, cache):
     steadyfs.read_bytes(cached / next(iter(make_files(cached, 1))))
+    flush()
     (own,) = cache.iterdir()
     assert not any(path.stat().st_mode & 0o077 for path in (own, *own.iterdir()))
 
@@ -176,10 +179,10 @@ def test_a_cache_in_format_1_opens_whole(cached, cache):
 
     from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-    from steadyfs._read import process
+    from steadyfs._runtime import current_runtime
 
     steadyfs.configure(revalidate="never")
-    folder = cache / os.path.basename(process.current().cache.folder)
+    folder = cache / os.path.basename(current_runtime().cache.folder)
     name, data = b"\0https://example.invalid/a.jpg", b"stored by an earlier release"
     key, version = xxh3_128_intdigest(name), 7
     header = struct.pack("<QQQQ", 1, 0xABC, len(data + name), 0)
@@ -192,5 +195,5 @@ def test_a_cache_in_format_1_opens_whole(cached, cache):
     assert folder.name.startswith("steadyfs-v1-")
     assert report("verify")["entries"] == 1
     new_job()
-    cache_now = process.current().cache
+    cache_now = current_runtime().cache
     assert cache_now.load(key, cache_now.find(key)) == data

@@ -7,7 +7,7 @@ import pytest
 
 import steadyfs
 from steadyfs._base import mounts, settings
-from steadyfs._cache import place
+from steadyfs._cache import location
 
 from .support import KB, MB, ROOT, disk_use, files_in, finish, make_files, report, start, until, write
 
@@ -15,10 +15,10 @@ from .support import KB, MB, ROOT, disk_use, files_in, finish, make_files, repor
 @pytest.fixture
 def home(cached, tmp_path, monkeypatch):
     """The only folder that the cache would go to by default."""
-    for name in (*place.JOB_SCRATCH, "STEADYFS_CACHE_DIR", "TMPDIR", "TEMP"):
+    for name in (*location.JOB_SCRATCH, "STEADYFS_CACHE_DIR", "TMPDIR", "TEMP"):
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "home").mkdir()
-    monkeypatch.setattr(place, "_candidates", lambda: [str(tmp_path / "home")])
+    monkeypatch.setattr(location, "_candidates", lambda: [str(tmp_path / "home")])
     return tmp_path / "home"
 
 
@@ -42,17 +42,15 @@ def test_shared_state_is_not_kept_on_a_mount(cached, writable, monkeypatch):
     assert not (writable / "run").exists()
 
 
-def test_a_cache_whose_disk_hangs_stops_no_other_thread(mount, source, cache):
-    """A descriptor of the index is made to lead to the mount, as if the disk had begun to hang."""
-    write(source / "a", b"data"), write(source / "index", bytes(8 * MB))
+def test_a_cache_whose_disk_hangs_stops_no_other_thread(mount, source):
+    """The call that reads the cache is given a file on the mount, as if the disk had begun to hang."""
+    write(source / "index", bytes(8 * MB))
     script = """
-        import threading, time
-        from steadyfs._cache.index import Index
-        index = Index("index")
-        os.dup2(os.open(f"{sys.argv[1]}/index", os.O_RDONLY), index.file.fd)
-        type(index.file).is_open = lambda self: True
+        import threading
+        from steadyfs._cache.disk import Disk
+        index = os.open(f"{sys.argv[1]}/index", os.O_RDONLY)
         print(flush=True), sys.stdin.readline()
-        threading.Thread(target=index.find, args=[1], daemon=True).start()
+        threading.Thread(target=Disk().pread, args=[index, 4096, 4096], daemon=True).start()
         sys.stdin.readline()
         print("alive", flush=True)
     """

@@ -9,9 +9,23 @@ import psutil
 import pytest
 
 import steadyfs
-from steadyfs._cache import cache as cache_module
 
-from .support import KB, MB, disk_use, finish, make_files, new_job, posix_only, report, start, write
+from .support import (
+    KB,
+    MB,
+    SkippingClock,
+    disk_use,
+    finish,
+    flush,
+    make_files,
+    new_job,
+    posix_only,
+    report,
+    start,
+    write,
+)
+
+LONG_AFTER_A_WRITE = 10  # seconds; a pack that has just been written is not evicted
 
 
 def epoch(folder, files, rng, watch=lambda: None):
@@ -21,6 +35,7 @@ def epoch(folder, files, rng, watch=lambda: None):
         assert steadyfs.read_bytes(folder / name) == files[name]
         if number % 20 == 0:
             watch()
+    flush()
     return (steadyfs.stats()["hits"] - hits) / len(files)
 
 
@@ -45,8 +60,7 @@ def test_files_that_the_new_job_shares_with_the_old_one_stay(cached, monkeypatch
     rng = random.Random(0)
     old, shared, new = (make_files(cached, n, 20 * KB, n, f"{n}/") for n in (230, 50, 200))
     epoch(cached, old | shared, rng)
-    new_job()
-    monkeypatch.setattr("steadyfs._cache.space._STILL_BEING_WRITTEN", 0)
+    new_job(SkippingClock(LONG_AFTER_A_WRITE))
     for _ in range(2):
         assert epoch(cached, shared, rng) == 1
         epoch(cached, new, rng)
@@ -70,17 +84,18 @@ def test_a_running_job_keeps_its_entries(cached, monkeypatch):
     assert finish(child) == "100\n"
 
 
-def test_one_job_that_moves_on_to_other_data_takes_over_from_itself(cached, monkeypatch):
-    monkeypatch.setattr(cache_module, "_IDLE_AT_LEAST", 0)
+def test_one_job_that_moves_on_to_other_data_takes_over_from_itself(cached):
+    clock = new_job(SkippingClock())
     steadyfs.configure(cache_max_size="2500kB")
     rng = random.Random(0)
     epoch(cached, make_files(cached, 120, seed=1, prefix="a/"), rng)
+    clock.skip(601)
     later = make_files(cached, 100, seed=2, prefix="b/")
     assert [epoch(cached, later, rng) for _ in range(3)][-1] > 0.9
 
 
-def test_space_held_by_old_versions_is_reclaimed(cached, cache, monkeypatch):
-    monkeypatch.setattr("steadyfs._cache.space._STILL_BEING_WRITTEN", 0)
+def test_space_held_by_old_versions_is_reclaimed(cached, cache):
+    new_job(SkippingClock(LONG_AFTER_A_WRITE))
     steadyfs.configure(cache_max_size="1MB")
     rng = random.Random(0)
     for seed in range(5):
@@ -102,6 +117,7 @@ def test_many_processes_stay_within_max_size(cached, cache, monkeypatch):
 def test_the_index_grows_under_a_process_that_has_it_open(cached, cache, monkeypatch):
     monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "1500kB")
     steadyfs.read_bytes(write(cached / "first", b"1"))
+    flush()
     (index,) = cache.rglob("index")
     before = index.stat().st_size
     files = make_files(cached, 1500, 10, prefix="many/")
@@ -137,13 +153,15 @@ def test_a_size_that_seems_to_lack_its_unit_gets_a_warning(cached, warned, key):
 
 
 @posix_only
-def test_packs_that_another_process_removed_are_not_kept_open(cached, monkeypatch):
-    monkeypatch.setattr(cache_module, "_LOOK_EVERY", 0)
+def test_packs_that_another_process_removed_are_not_kept_open(cached):
+    clock = new_job(SkippingClock())
     path, held = write(cached / "a", b"data"), []
     for _ in range(4):
         assert [steadyfs.read_bytes(path) for _ in range(2)] == [b"data"] * 2
+        flush()
         held.append(psutil.Process().num_fds())
         report("clear")
+        clock.skip(1)
     assert held[-1] <= held[0]
 
 
@@ -153,8 +171,7 @@ def test_a_smaller_max_size_evicts_only_what_it_must(cached, cache, monkeypatch,
     old, new = make_files(cached, 420, 20 * KB, 1, "old/"), make_files(cached, 10, 20 * KB, 2, "new/")
     monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "20GB")
     epoch(cached, old, rng)
-    new_job()
-    monkeypatch.setattr("steadyfs._cache.space._STILL_BEING_WRITTEN", 0)
+    new_job(SkippingClock(LONG_AFTER_A_WRITE))
     steadyfs.configure(cache_max_size="11MB")  # of which the index takes 4
     used = dict(list(old.items())[:in_use])
     list(map(steadyfs.read_bytes, (cached / name for name in used)))

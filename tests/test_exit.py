@@ -112,7 +112,7 @@ def test_a_signal_handler_reads_in_the_middle_of_a_fork(writable):
         import signal
         strike = lambda: signal.raise_signal(signal.SIGUSR1)
         signal.signal(signal.SIGUSR1, lambda *_: print(steadyfs.read_bytes(sys.argv[1])))
-        sys.setprofile(lambda at, event, _: (event, at.f_code.co_name) == ("return", "_before_fork") and strike())
+        sys.setprofile(lambda at, event, _: (event, at.f_code.co_name) == ("return", "before_fork") and strike())
         os.fork() or os._exit(0)
     """
     assert finish(start(script, write(writable / "a", b"data")), 30) == "b'data'\n"

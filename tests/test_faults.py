@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadyfs
-from steadyfs._source import source as source_module
+from steadyfs._source import retry
 
 from .support import KB, MB, assert_nothing_left, make_files, posix_only, python, write
 
@@ -80,7 +80,7 @@ def test_denied_fails_with_a_hint_unless_it_is_to_be_retried(mount, source):
 
 
 def test_a_file_that_keeps_failing_on_a_mount_that_answers_is_given_up(mount, source, monkeypatch):
-    monkeypatch.setattr(source_module, "FILE_PATIENCE", 1.5)
+    monkeypatch.setattr(retry, "FILE_PATIENCE", 1.5)
     write(source / "a.bin", bytes(1000))
     mount.set(short_ppm=1_000_000)
     with pytest.raises(steadyfs.SourceUnavailableError) as raised:
@@ -145,7 +145,7 @@ def test_running_out_of_descriptors_is_waited_out(mount, source):
 
 
 def test_a_lasting_lack_of_descriptors_comes_with_advice(mount, source, monkeypatch):
-    monkeypatch.setattr(source_module, "FILE_PATIENCE", 0.2)
+    monkeypatch.setattr(retry, "FILE_PATIENCE", 0.2)
     steadyfs.configure(timeout=0.3, give_up_after=0.5)
     mount.set(error_ppm=1_000_000, error_errno=errno.EMFILE)
     with pytest.raises(steadyfs.SourceUnavailableError, match="ulimit -n"):
@@ -213,7 +213,7 @@ def test_a_typo_is_looked_for_briefly_and_exists_asks_once(mount, source, latenc
 
 def test_an_error_in_describing_an_error_loses_no_thread(mount, monkeypatch):
     steadyfs.configure(timeout=0.5, give_up_after=2)
-    monkeypatch.setattr("steadyfs._source.mounted.Mounted.translate", lambda *_: 1 / 0)
+    monkeypatch.setattr("steadyfs._source.mount.backend.MountBackend.translate", lambda *_: 1 / 0)
     with pytest.raises(FileNotFoundError):
         steadyfs.read_bytes(mount.path / "missing")
     assert_nothing_left()

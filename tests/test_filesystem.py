@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.tests import abstract
 
 import steadyfs
-from steadyfs._source.folders import listing
+from steadyfs._source.mount.folders import listing
 
 from .support import KB, assert_nothing_left, make_files, posix_only, python, report, until, write
 
@@ -323,7 +323,7 @@ def test_a_folder_that_is_denied_is_not_taken_for_an_empty_one(mount):
 
 
 def test_an_error_of_the_source_is_not_blamed_on_the_disk_for_copies(mount, source, warned, monkeypatch):
-    monkeypatch.setattr("steadyfs._source.mounted.WHOLE_LIMIT", 10)
+    monkeypatch.setattr("steadyfs._source.mount.backend.WHOLE_LIMIT", 10)
     with steadyfs.open(mount.path / write(source / "a", bytes(100)).name) as file:
         (source / "a").unlink()
         with pytest.raises(FileNotFoundError):
@@ -347,7 +347,7 @@ def test_a_long_listing_with_sizes_leaves_out_what_is_deleted_meanwhile(cached, 
         return items
 
     files = make_files(cached, 200, 3)
-    monkeypatch.setattr("steadyfs._source.folders.listing", list_and_delete)
+    monkeypatch.setattr("steadyfs._source.mount.folders.listing", list_and_delete)
     found = {Path(info["name"]).name: info["size"] for info in steadyfs.filesystem().ls(cached, detail=True)}
     assert found == dict.fromkeys(files.keys() - {"0007.bin"}, 3)
 

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadyfs
-from steadyfs._read import advice, ahead
+from steadyfs._base.clock import Clock
+from steadyfs._runtime import current_runtime
 
-from .support import KB, make_files, rewrite_keeping_size_and_mtime, until, write
+from .support import KB, SkippingClock, make_files, new_job, rewrite_keeping_size_and_mtime, until, write
 
 
 def replace(path, data):
@@ -164,7 +165,8 @@ def test_a_duration_trusts_a_check_for_that_long(cached):
     assert time.monotonic() - began >= 0.99
 
 
-def test_bytes_read_ahead_are_used_once_and_not_after_their_shelf_life(mount, source, monkeypatch):
+def test_bytes_read_ahead_are_used_once_and_not_after_their_shelf_life(mount, source):
+    clock = new_job(SkippingClock())
     write(source / "a", b"old")
     steadyfs.prefetch(mount.path / "a")
     until(lambda: steadyfs.stats()["bytes_from_source"])
@@ -172,16 +174,18 @@ def test_bytes_read_ahead_are_used_once_and_not_after_their_shelf_life(mount, so
     assert steadyfs.stats()["read_ahead"] == 1
     write(source / "a", b"new")
     assert steadyfs.read_bytes(mount.path / "a") == b"new"
-    monkeypatch.setattr(ahead, "SHELF_LIFE", 0.2)
     write(source / "b", b"old")
     steadyfs.prefetch([mount.path / "b", mount.path / "missing", ""])
-    until(lambda: not steadyfs._read.process.current().reader.ahead.pending)
+    until(lambda: steadyfs.stats()["bytes_from_source"] == 9)
+    clock.skip(31)
+    until(lambda: not current_runtime().files.read_ahead.is_active)
     write(source / "b", b"new")
     assert steadyfs.read_bytes(mount.path / "b") == b"new"
 
 
-def test_a_job_that_mostly_waits_for_checks_is_told_both_fixes_once(mount, source, warned, monkeypatch):
-    monkeypatch.setattr(advice, "_JUDGE_AFTER", 0.1)
+def test_a_job_that_mostly_waits_for_checks_is_told_both_fixes_once(mount, source, warned):
+    new_job(Clock(monotonic=lambda: 50 * time.monotonic()))
+    steadyfs.configure(timeout="10m", give_up_after="1h")
     files = make_files(source, 10, prefix="set/a/") | make_files(source, 10, prefix="set/ab/")
     mount.set(latency_us=10_000)
     for name in list(files)[::5] * 12:

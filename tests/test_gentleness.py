@@ -12,11 +12,25 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadyfs
-from steadyfs._base import mounts, pages
-from steadyfs._read import process
-from steadyfs._source import load
+from steadyfs._base import mounts, shared_file
+from steadyfs._base.clock import Clock
+from steadyfs._runtime import current_runtime
+from steadyfs._source import adaptive_limit
 
-from .support import KB, encoded, finish, make_files, picture, posix_only, python, start, until, write
+from .support import (
+    KB,
+    encoded,
+    finish,
+    flush,
+    make_files,
+    new_job,
+    picture,
+    posix_only,
+    python,
+    start,
+    until,
+    write,
+)
 
 READ_ALL = """
     import hashlib
@@ -153,12 +167,15 @@ def test_max_open_holds_for_a_jobs_fortieth_source(mount, source, monkeypatch):
     assert mount.counters()["peak_handles"] <= 2 + 2  # the kernel reports a close a moment late
 
 
-def test_a_stopped_process_that_holds_the_cache_lock_fails_no_read(cached, monkeypatch, warned):
-    monkeypatch.setattr("steadyfs._cache.index._LOCK_PATIENCE", 0.2)
+def test_a_stopped_process_that_holds_the_cache_lock_fails_no_read(cached, warned):
+    new_job(Clock(monotonic=lambda: 20 * time.monotonic()))
+    steadyfs.configure(timeout="10m", give_up_after="1h")
     files = make_files(cached, 20)
     script = """
         steadyfs.read_bytes(sys.argv[1])
-        with steadyfs._read.process.current().cache._store.index:
+        cache = steadyfs._runtime.current_runtime().cache
+        cache.flush()
+        with cache.store().index:
             print("locked", flush=True)
             sys.stdin.readline()
     """
@@ -207,7 +224,7 @@ def test_a_server_that_fails_under_load_gets_less_of_it(mount, source):
 @pytest.mark.parametrize("share", [0.1, 0.4])
 def test_random_errors_do_not_lower_the_limit_for_long(share):
     rng, limits = random.Random(0), []
-    estimate = load.Load(memoryview(bytearray(8 * load.NUMBERS)).cast("d"))
+    estimate = adaptive_limit.AdaptiveLimit(adaptive_limit.LimitState())
     estimate.restart()
     for _ in range(20_000):
         estimate.record(rng.randint(1, min(estimate.limit, 64)), rng.random() < share)
@@ -216,10 +233,9 @@ def test_random_errors_do_not_lower_the_limit_for_long(share):
 
 
 def test_read_ahead_is_bounded_in_memory(mount, source, monkeypatch):
-    monkeypatch.setattr("steadyfs._read.ahead.MOST_BYTES", 3000 * KB)
+    monkeypatch.setattr("steadyfs._read.read_ahead.MOST_BYTES", 3000 * KB)
     steadyfs.configure(use_cache=False)
     files = make_files(source, 20, 5 * KB, prefix="a") | make_files(source, 40, 500 * KB, prefix="b")
-    budget = process.current().reader.ahead._budget
     steadyfs.prefetch(mount.path / name for name in files)
     read = 0
     for name, data in files.items():
@@ -229,7 +245,7 @@ def test_read_ahead_is_bounded_in_memory(mount, source, monkeypatch):
         assert steadyfs.stats()["bytes_from_source"] - read <= 3000 * KB
     assert steadyfs.stats()["read_ahead"] > 30
     assert steadyfs.stats()["bytes_from_source"] == read
-    assert budget._total == 0
+    assert current_runtime().files.read_ahead.bytes_held == 0
 
 
 def test_stalled_read_ahead_keeps_no_reader_waiting(mount, source):
@@ -243,12 +259,12 @@ def test_stalled_read_ahead_keeps_no_reader_waiting(mount, source):
     assert steadyfs.stats()["timeouts"] == 0
 
 
-def test_a_stopped_process_that_is_evicting_holds_no_read_up_for_long(cached):
+def test_a_stopped_process_that_is_evicting_holds_no_read_up(cached):
     steadyfs.configure(cache_max_size="500kB")
     files = make_files(cached, 60)
     script = """
         steadyfs.read_bytes(sys.argv[1])
-        store = steadyfs._read.process.current().cache._store
+        store = steadyfs._runtime.current_runtime().cache.store()
         print(store.index.file.try_lock(steadyfs._cache.index.EVICTING), flush=True)
         sys.stdin.readline()
     """
@@ -256,7 +272,8 @@ def test_a_stopped_process_that_is_evicting_holds_no_read_up_for_long(cached):
     assert child.stdout.readline() == "True\n"
     for _ in range(3):
         assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
-    assert 1 <= steadyfs.stats()["wait_seconds"] < 10
+        flush()
+    assert steadyfs.stats()["wait_seconds"] < 1
     finish(child)
 
 
@@ -271,9 +288,9 @@ def test_without_shared_memory_it_reads_on_its_own(cached, tmp_path, monkeypatch
 @posix_only
 def test_jobs_meet_in_one_private_folder_whatever_their_temporary_folders_are(tmp_path, monkeypatch):
     monkeypatch.delenv("STEADYFS_RUNTIME_DIR")
-    folder = pages.shared_folder(mounts.MountTable())
+    folder = shared_file.shared_folder(mounts.MountTable())
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert pages.shared_folder(mounts.MountTable()) == folder and os.stat(folder).st_mode & 0o777 == 0o700
+    assert shared_file.shared_folder(mounts.MountTable()) == folder and os.stat(folder).st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("spare", [0, 3])

@@ -26,9 +26,9 @@ import pytest
 from PIL import Image
 
 import steadyfs
-from steadyfs._read.stream import Stream
+from steadyfs._read.blocks import InBlocks
 
-from .support import MB, command, encoded, free_port, picture, posix_only, python, until, write
+from .support import MB, SkippingClock, command, encoded, free_port, new_job, picture, posix_only, python, until, write
 
 
 @pytest.fixture
@@ -206,8 +206,8 @@ def test_a_new_memmap_for_each_batch_does_not_copy_the_file_each_time(root, sour
     def batch(at):
         return numpy.memmap(root / "tokens", "u4", "r")[at]
 
-    numpy, copies, copy = pytest.importorskip("numpy"), [], Stream.copy_to
-    monkeypatch.setattr(Stream, "copy_to", lambda *args: copies.append(copy(*args)))
+    numpy, copies, copy = pytest.importorskip("numpy"), [], InBlocks.chunks
+    monkeypatch.setattr(InBlocks, "chunks", lambda self: copies.append(self) or copy(self))
     for first in (0, 7):
         numpy.arange(first, first + 9_000_000, dtype="u4").tofile(source / "tokens")
         assert [batch(at) for at in range(10)] == list(range(first, first + 10))
@@ -217,12 +217,12 @@ def test_a_new_memmap_for_each_batch_does_not_copy_the_file_each_time(root, sour
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_a_copy_that_is_no_longer_asked_for_is_let_go(cached, cache, monkeypatch):
+def test_a_copy_that_is_no_longer_asked_for_is_let_go(cached, cache):
     def copies():
         links = (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
         return [link for link in links if link.startswith(str(cache)) and link.endswith("(deleted)")]
 
-    monkeypatch.setattr("steadyfs._cache.loans._KEPT_FOR", 3)
+    clock = new_job(SkippingClock())
     path, held = write(cached / "large", bytes(34 * MB)), []
     for _ in range(2):
         with steadyfs.open(path) as file:
@@ -232,6 +232,7 @@ def test_a_copy_that_is_no_longer_asked_for_is_let_go(cached, cache, monkeypatch
     if not (child := os.fork()):
         os._exit(len(copies()))
     assert os.waitpid(child, 0)[1] == 0
+    clock.skip(61)
     until(lambda: not copies())
 
 
@@ -586,26 +587,24 @@ UNMODIFIED = """
     import hashlib, sys, torch
     from torchvision import datasets, transforms
 
-    root, kind = sys.argv[1:]
+    root = sys.argv[1]
     augment = transforms.Compose([transforms.RandomCrop(24), transforms.PILToTensor()])
-    if kind == "folder":
-        dataset = datasets.ImageFolder(f"{root}/folder", augment)
-    elif kind == "coco":
-        dataset = datasets.CocoDetection(f"{root}/coco", f"{root}/coco.json", augment, lambda notes: notes[0]["id"])
-    else:
-        dataset = datasets.VOCSegmentation(root, transform=augment, target_transform=augment)
-    torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(dataset, 4, shuffle=True, num_workers=2)
-    batches = [part.numpy().tobytes() for _ in range(2) for batch in loader for part in batch]
-    print("batches", len(dataset), hashlib.sha256(b"".join(batches)).hexdigest())
-    if "steadyfs" in sys.modules:
-        print("ahead", sys.modules["steadyfs"].stats()["read_ahead"])
+    for dataset in [
+        datasets.ImageFolder(f"{root}/folder", augment),
+        datasets.CocoDetection(f"{root}/coco", f"{root}/coco.json", augment, lambda notes: notes[0]["id"]),
+        datasets.VOCSegmentation(root, transform=augment, target_transform=augment),
+    ]:
+        torch.manual_seed(0)
+        loader = torch.utils.data.DataLoader(dataset, 4, shuffle=True, num_workers=2)
+        batches = [part.numpy().tobytes() for _ in range(2) for batch in loader for part in batch]
+        print("batches", len(dataset), hashlib.sha256(b"".join(batches)).hexdigest())
+        if "steadyfs" in sys.modules:
+            print("ahead", sys.modules["steadyfs"].stats()["read_ahead"])
 """
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("kind", ["folder", "coco", "voc"])
-def test_an_unmodified_torchvision_script(mount, source, tmp_path, kind):
+def test_an_unmodified_torchvision_script(mount, source, tmp_path):
     pytest.importorskip("torchvision"), pytest.importorskip("pycocotools")
     ids, voc = range(7, 700, 7), source / "VOCdevkit" / "VOC2012"
     for number in ids:
@@ -622,12 +621,14 @@ def test_an_unmodified_torchvision_script(mount, source, tmp_path, kind):
     notes = [{"id": number + 1, "image_id": number} for number in ids]
     write(source / "coco.json", json.dumps({"images": images, "annotations": notes}).encode())
     script = write(tmp_path / "train.py", textwrap.dedent(UNMODIFIED).encode())
-    expected = subprocess.check_output([sys.executable, script, source, kind], text=True).splitlines()[-1]
+    expected = subprocess.check_output([sys.executable, script, source], text=True).splitlines()[-3:]
     mount.set(error_ppm=50_000)
-    *_, batches, ahead = run(mount.path, script, mount.path, kind).stdout.splitlines()
-    assert batches == expected and batches.split()[1] == "99"
-    assert int(ahead.split()[1]) > 0.85 * 2 * 99 * (2 if kind == "voc" else 1)
-    assert mount.counters()["faults"] > 10
+    lines = run(mount.path, script, mount.path).stdout.splitlines()[-6:]
+    assert lines[::2] == expected and all(line.split()[1] == "99" for line in expected)
+    so_far = [0, *(int(line.split()[1]) for line in lines[1::2])]
+    for before, after, files_a_sample in zip(so_far, so_far[1:], [1, 1, 2], strict=False):
+        assert after - before > 0.85 * 2 * 99 * files_a_sample
+    assert mount.counters()["faults"] > 30
 
 
 @pytest.mark.torch

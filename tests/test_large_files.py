@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import steadyfs
-from steadyfs._read import stream
+from steadyfs._read.blocks import InBlocks
 
 from .support import MB, assert_nothing_left, disk_use, picture, python, until, write
 
@@ -158,8 +158,8 @@ def test_read_bytes_gives_up_on_a_file_that_never_stops_changing(source, path, m
         os.utime(source / path.name)
         return read_range(*args)
 
-    read_range = stream.read_range
-    monkeypatch.setattr(stream, "read_range", change_and_read)
+    read_range = InBlocks.read_at
+    monkeypatch.setattr(InBlocks, "read_at", change_and_read)
     with pytest.raises(OSError, match="changed while"):
         steadyfs.read_bytes(path)
     assert_nothing_left()

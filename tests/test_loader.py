@@ -19,7 +19,7 @@ from PIL import Image
 from torch.utils import data
 
 import steadyfs
-from steadyfs._read import process
+from steadyfs._runtime import current_runtime
 from steadyfs.torch import DataLoader
 
 from . import datasets
@@ -108,7 +108,10 @@ def test_other_start_methods(mount, images, method):
         workers = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": True}
         return SAMPLING["shuffled"](dataset) | workers
 
-    expected = seeded_run(data.DataLoader, datasets.Augmented(images, COUNT), options)
+    def forked(dataset):  # which seeds workers alike, and starts them at once
+        return options(dataset) | {"multiprocessing_context": "fork"}
+
+    expected = seeded_run(data.DataLoader, datasets.Augmented(images, COUNT), forked)
     mount.set(error_ppm=100_000)
     torch.testing.assert_close(
         seeded_run(DataLoader, datasets.Augmented(mount.path, COUNT), options), expected, rtol=0, atol=0
@@ -172,7 +175,7 @@ def test_bytes_read_ahead_do_not_outlive_their_epoch(mount, images):
     del batches
     write(images / "0030.png", b"rewritten")
     assert steadyfs.read_bytes(mount.path / "0030.png") == b"rewritten"
-    assert not process.current().reader.ahead.pending
+    assert not current_runtime().files.read_ahead.is_active
     assert_nothing_left()
 
 

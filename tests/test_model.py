@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 import steadyfs
-from steadyfs._cache import store, upkeep
-from steadyfs._read import process
+from steadyfs._cache import upkeep
+from steadyfs._read.items import FileItem
+from steadyfs._runtime import current_runtime
 from steadyfs._source.backend import Version
-from steadyfs._source.mounted import Mounted
+from steadyfs._source.mount.backend import MountBackend
 
-from .support import assert_nothing_left, files_in, new_job, until, write
+from .support import assert_nothing_left, files_in, flush, new_job, open_store, until, write
 
 names = st.sampled_from("abcd")
 sizes = st.sampled_from([0, 100, 100, 4096, 70_000, 300_000])
@@ -42,13 +43,14 @@ def by_fsspec(path):
     return steadyfs.filesystem().cat_file(path, 0)
 
 
-def model(mount, cache):
+def model(mount, cache):  # noqa: C901 (it counts all the rules of the class as one function)
     versions = itertools.count()
 
     class Model(RuleBasedStateMachine):
         @initialize()
         def begin(self):
             self.end_outage_on_the_mount()
+            flush()
             shutil.rmtree(cache, ignore_errors=True)
             self.files, self.out = {}, False
             for name in "abcd":
@@ -71,6 +73,12 @@ def model(mount, cache):
             self.files[name] = random.Random(next(versions)).randbytes(size)
             written = write(mount.source / (name + "~" * by_renaming), self.files[name])
             written.replace(mount.source / name)
+
+        @rule(name=names, by_renaming=st.booleans())
+        def edit_keeping_the_size_between_two_reads(self, name, by_renaming):
+            self.read([name], steadyfs.read_bytes)
+            self.edit(name, len(self.files.get(name, b"")), by_renaming)
+            self.read([name], steadyfs.read_bytes)
 
         @rule(name=names)
         def delete(self, name):
@@ -107,10 +115,8 @@ def model(mount, cache):
 
         @rule(what=st.sampled_from([upkeep.verify, upkeep.clear, None]))
         def upkeep(self, what):
-            owner = process.current()
-            what(store.Store(owner.cache.folder, owner.cache_settings)) if what else shutil.rmtree(
-                cache, ignore_errors=True
-            )
+            flush()
+            what(open_store()) if what else shutil.rmtree(cache, ignore_errors=True)
 
         @precondition(lambda self: not self.out)
         @rule(ppm=st.sampled_from([0, 100_000]))
@@ -125,8 +131,9 @@ def model(mount, cache):
                 mount.set(**knobs)
             else:
                 self.end_outage_on_the_mount()
-                target = process.current().router.locate(mount.path / "a")
-                until(lambda: not target.route.source.health.down_for(target.call(id)))
+                reader = current_runtime().reader
+                target = reader.router.locate(mount.path / "a")
+                until(lambda: not target.route.source.health.down_for(reader.task(FileItem(target)).attempt))
                 assert_nothing_left()
                 steadyfs.configure(timeout=10, give_up_after=60)
 
@@ -144,9 +151,7 @@ def test_the_model(mount, cache, both_ways_of_reading):
 
 
 def test_the_model_catches_a_check_that_looks_only_at_the_size(mount, cache, monkeypatch):
-    monkeypatch.setattr(
-        Mounted, "_version", lambda self, found, call, settled=True: Version(found.size + 1, found.size)
-    )
+    monkeypatch.setattr(MountBackend, "_version", lambda self, found, attempt: Version(found.size + 1, found.size))
     with pytest.raises(BaseException) as raised:
         explore(mount, cache)
     assert "wrong bytes" in str(raised.getrepr(chain=True)) + repr(raised.value)

@@ -33,7 +33,9 @@ def test_a_cold_read_gives_up_on_time_and_later_ones_at_once(mount, source, warn
         steadyfs.read_bytes(mount.path / "0001.bin")
     assert len(warned()) == 1 and str(mount.path / "0000.bin") in warned()[0]
     mount.set(**HEALTHY)
-    until(lambda: not steadyfs._read.process.current().router.locate(mount.path / "x").route.source.down, 2)
+    until(
+        lambda: not steadyfs._runtime.current_runtime().router.locate(mount.path / "x").route.source.health.is_down, 2
+    )
     assert steadyfs.read_bytes(mount.path / "0002.bin") == files["0002.bin"]
     assert_nothing_left()
 

@@ -97,7 +97,11 @@ def test_a_change_on_the_way_that_a_symlink_takes(writable, linked, change):
 
 def test_no_watch_is_kept_once_nothing_is_read_ahead(writable):
     def has_instance():
-        return any("inotify" in os.path.realpath(fd) for fd in Path(f"/proc/{child.pid}/fd").iterdir())
+        for fd in Path(f"/proc/{child.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+                if "inotify" in os.readlink(fd):
+                    return True
+        return False
 
     script = "steadyfs.prefetch(sys.argv[1]), input(), steadyfs.read_bytes(sys.argv[1]), sys.stdin.read()"
     child = start(script, write(writable / "a", b"old"), stdin=-1)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import steadyfs
-from steadyfs._source import folders
+from steadyfs._source.mount import folders
 
 from .support import (
     KB,
@@ -340,10 +340,10 @@ def test_many_failures_are_counted_and_the_first_are_named(cached, tmp_path):
 
 
 def test_a_folder_that_a_pattern_cannot_list_is_a_failure(mount, source, monkeypatch):
-    def listing(call):
-        if call.path.endswith("locked"):
+    def listing(attempt):
+        if attempt.path.endswith("locked"):
             raise PermissionError(errno.EACCES, "Permission denied")
-        return real(call)
+        return real(attempt)
 
     real = folders.listing
     monkeypatch.setattr(folders, "listing", listing)

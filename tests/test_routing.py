@@ -13,9 +13,9 @@ from click.testing import CliRunner
 import steadyfs
 from steadyfs._base import mounts
 from steadyfs._base.options import CacheSettings
-from steadyfs._cache import place
+from steadyfs._cache import location
 from steadyfs._cli.doctor import doctor
-from steadyfs._read import process
+from steadyfs._runtime import current_runtime
 
 from .support import files_in, until, write
 
@@ -41,7 +41,7 @@ def test_a_route_does_not_depend_on_which_folders_were_routed_before(mount, sour
     (tmp_path / "link").symlink_to(mount.path / "a")
     prefixes = [mount.path / "a", mount.path / "b/a", tmp_path / "link/b/b", mount.path / "a/b/c"]
     steadyfs.configure(mounts={str(prefix): {"timeout": 20 + number} for number, prefix in enumerate(prefixes)})
-    rng, router = random.Random(0), process.current().router
+    rng, router = random.Random(0), current_runtime().router
     for _ in range(2000):
         names = rng.choices(["a", "b", "c", "", ".", ".."], [4, 4, 2, 1, 1, 1], k=rng.randrange(6))
         folder = "/".join([str(rng.choice([mount.path, tmp_path / "link"])), *names])
@@ -80,7 +80,7 @@ def test_a_symlink_on_the_mount_that_is_retargeted_is_seen(mount, source):
 def test_settings_follow_a_symlink_either_way(mount, source, tmp_path):
     os.symlink(mount.path, "data")
     steadyfs.configure(mounts={"data/a": {"timeout": 1}, mount.path / "b": {"timeout": 2}})
-    locate = process.current().router.locate
+    locate = current_runtime().router.locate
     assert [locate(path).route.policy.timeout for path in (mount.path / "a/x", "data/b/x")] == [1, 2]
 
 
@@ -154,9 +154,9 @@ def test_which_file_systems_are_remote(kind, remote):
 
 def test_the_default_cache_folder_is_on_a_local_disk(mount, tmp_path, monkeypatch):
     def chosen():
-        return os.path.dirname(place.choose(CacheSettings(), mounts.MountTable()).folder)
+        return os.path.dirname(location.choose(CacheSettings(), mounts.MountTable()).folder)
 
-    for name in (*place.JOB_SCRATCH, "TEMP"):
+    for name in (*location.JOB_SCRATCH, "TEMP"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(mount.path / "home"))
     monkeypatch.setenv("TMPDIR", "/dev/shm")
@@ -170,7 +170,7 @@ def test_the_default_cache_folder_is_on_a_local_disk(mount, tmp_path, monkeypatc
 
 def test_without_a_local_disk_it_runs_uncached_and_warns(mount, source, monkeypatch, warned):
     monkeypatch.delenv("STEADYFS_CACHE_DIR")
-    monkeypatch.setattr(place, "_candidates", lambda: [str(mount.path), "/dev/shm"])
+    monkeypatch.setattr(location, "_candidates", lambda: [str(mount.path), "/dev/shm"])
     write(source / "a", b"data")
     assert [steadyfs.read_bytes(mount.path / "a") for _ in range(2)] == [b"data"] * 2
     assert len(warned()) == 1 and "no local disk" in warned()[0]

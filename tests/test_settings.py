@@ -8,7 +8,7 @@ import pytest
 
 import steadyfs
 from steadyfs._base import options, settings
-from steadyfs._read import process
+from steadyfs._runtime import current_runtime
 
 from .support import ROOT, new_job, posix_only, write
 
@@ -16,7 +16,7 @@ CLEAN = '[cache]\nmax_size = "2GB"\n\n[defaults]\ntimeout = "3s"\nrevalidate = "
 
 
 def policy(path="x"):
-    return process.current().router.locate(path).route.policy
+    return current_runtime().router.locate(path).route.policy
 
 
 def use(text, tmp_path):
@@ -28,8 +28,8 @@ def use(text, tmp_path):
 def test_each_shipped_file_loads(file, monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path))
     monkeypatch.setenv("STEADYFS_CONFIG", str(file))
-    assert process.current().settings.file == str(file)
-    assert process.current().settings.mounts
+    assert current_runtime().settings.file == str(file)
+    assert current_runtime().settings.mounts
 
 
 def test_the_example_shows_every_key():
@@ -82,7 +82,7 @@ def test_the_file_is_the_first_of_the_working_user_and_site_folders(tmp_path):
 def test_a_file_as_people_save_it(text, tmp_path):
     use(text, tmp_path)
     assert (policy().timeout, policy().revalidate, policy().retry_also) == (3, math.inf, {errno.EACCES, 2})
-    assert process.current().cache_settings.max_size == 2 * 10**9
+    assert current_runtime().location.settings.max_size == 2 * 10**9
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_folders_in_a_file_are_relative_to_it(tmp_path, monkeypatch):
     monkeypatch.delenv("STEADYFS_CACHE_DIR")
     monkeypatch.setenv("NAME", "fast")
     monkeypatch.setenv("STEADYFS_CONFIG", str(write(tmp_path / "project" / "a.toml", b'[cache]\ndir = "${NAME}/c"')))
-    assert process.current().cache_settings.dir == str(tmp_path / "project" / "fast" / "c")
+    assert current_runtime().location.settings.dir == str(tmp_path / "project" / "fast" / "c")
 
 
 def test_a_working_folder_that_hangs_is_reported(mount, monkeypatch, warned):

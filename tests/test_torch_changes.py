@@ -1,7 +1,6 @@
 """When torch's private API changes, loaders fall back to torch's own iterator and say so once."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -11,19 +10,16 @@ pytest.importorskip("torch")
 
 from . import changed_torch
 from .changed_torch import CHANGES, HARMLESS, WAYS
-from .support import posix_only
+from .support import isolated_environment, posix_only
 
-pytestmark = posix_only
+pytestmark = [posix_only, pytest.mark.xdist_group("changed torch")]
 BATCHES = [[0, 1], [2, 3], [4]]
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("changed-torch")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("STEADYFS_")}
-    for name in ("STEADYFS_RUNTIME_DIR", "STEADYFS_CACHE_DIR", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"):
-        environment[name] = str(folder / name)
-    environment["STEADYFS_CACHE_MIN_FREE"] = "0"
+    environment = isolated_environment(folder)
     (folder / "work").mkdir()
     command = [sys.executable, "-P", changed_torch.__file__]
     done = subprocess.run(command, cwd=folder / "work", env=environment, capture_output=True, text=True, timeout=150)

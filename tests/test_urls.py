@@ -29,6 +29,7 @@ from .support import KB, MB, assert_nothing_left, command, encoded, files_in, pi
 SERVERS = {"s3": S3Server, "http": HttpServer, "sftp": SftpServer}
 OLD = 100_000  # seconds: long enough ago for a time in whole seconds to vouch for a file
 SECRET = "s3cr3t-Tok3n"
+pytestmark = pytest.mark.xdist_group("servers")
 
 
 @pytest.fixture(scope="module")
@@ -235,7 +236,7 @@ def test_a_source_without_versions_or_ranges_is_never_passed_off_as_checked(serv
 
 @only("s3")
 def test_a_listing_of_several_pages_goes_on_after_a_fault_and_keys_are_literal(server, monkeypatch):
-    from steadyfs._source.urls.s3 import S3Store
+    from steadyfs._source.urls.s3 import S3Backend
 
     def ask_or_fail(store, call, method, **query):
         if method == "list_objects_v2":
@@ -244,8 +245,8 @@ def test_a_listing_of_several_pages_goes_on_after_a_fault_and_keys_are_literal(s
                 raise ConnectionResetError
         return ask(store, call, method, **query)
 
-    ask, later_pages = S3Store._ask, []
-    monkeypatch.setattr(S3Store, "_ask", ask_or_fail)
+    ask, later_pages = S3Backend._ask, []
+    monkeypatch.setattr(S3Backend, "_ask", ask_or_fail)
     names = [f"many/{number}" for number in range(1003)] + ["many/a::b[1]?x"]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda name: server.put(name, name.encode()), names))
@@ -300,7 +301,10 @@ def test_no_secret_is_shown_or_stored(server, tmp_path, caplog, monkeypatch):
     image = steadyfs.open_image(spell("good.png"))
     with steadyfs.open(spell("good.png")) as file, steadyfs.local_path(spell("good.png")) as path:
         shown = [image.filename, repr(image), repr(vars(image)), repr(file), repr(file.raw), file.name, path]
-    shown += [repr(steadyfs._read.process.current().settings), repr(steadyfs.prewarm([spell("good.png"), spell("x")]))]
+    shown += [
+        repr(steadyfs._runtime.current_runtime().settings),
+        repr(steadyfs.prewarm([spell("good.png"), spell("x")])),
+    ]
     for arguments, expect in [(["doctor", spell("good.png")], 0), (["status"], 0), (["prewarm", spell("x")], 2)]:
         shown += [
             repr(command(*arguments, *flag, expect=expect))[-4000:].partition("returncode")[2]
@@ -334,7 +338,7 @@ def test_a_copy_that_cannot_be_checked_is_stored_once_and_serves_in_an_outage(se
 
 @only("http")
 def test_a_full_cache_disk_does_not_fail_a_download_that_must_be_spooled(server, monkeypatch):
-    monkeypatch.setattr("steadyfs._cache.loans.Loans.unnamed", lambda self: open("/dev/full", "r+b", 0))  # noqa: SIM115
+    monkeypatch.setattr("steadyfs._cache.temp_files.TempFiles.unnamed", lambda self: open("/dev/full", "r+b", 0))  # noqa: SIM115
     steadyfs.configure()
     server.put("spooled", bytes(40 * MB), OLD)
     assert steadyfs.read_bytes(server.url("bare/spooled")) == bytes(40 * MB)
@@ -476,7 +480,7 @@ def test_a_job_that_reads_from_many_hosts_keeps_few_shared_pages(server, tmp_pat
     server.put("everywhere", b"data", OLD)
     with contextlib.ExitStack() as stack:
         ports = [stack.enter_context(FaultyProxy(server.port)).port for _ in range(3)]
-        stack.enter_context(pytest.MonkeyPatch.context()).setattr("steadyfs._base.job._MOST_MOUNTS", 2)
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr("steadyfs._base.job.MOST_MOUNTS", 2)
         assert [steadyfs.read_bytes(f"http://127.0.0.1:{port}/everywhere") for port in ports] == [b"data"] * 3
     assert steadyfs.stats()["misses"] == 3
     until(lambda: command("status") and len(list(tmp_path.glob("run/*/slots.*"))) == 2, 30)

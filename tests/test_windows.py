@@ -12,7 +12,8 @@ import pytest
 
 import steadyfs
 from steadyfs._base.options import Policy
-from steadyfs._source import descriptors, faults
+from steadyfs._source import faults
+from steadyfs._source.mount import descriptors
 
 from .support import make_files, report, rewrite_keeping_size_and_mtime, write
 
@@ -76,7 +77,7 @@ def test_a_sharing_violation_is_waited_out(share):
 
 
 def test_errors_are_told_apart_by_winerror():
-    passing = [faults.passes(OSError(0, "", None, code), Policy()) for code in (53, 64, 121, 2, 5)]
+    passing = [faults.is_transient(OSError(0, "", None, code), Policy()) for code in (53, 64, 121, 2, 5)]
     assert passing == [True, True, True, False, False]
 
 

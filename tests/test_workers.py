@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import steadyfs
-from steadyfs._read import process
+from steadyfs._runtime import current_runtime
 
 from .support import make_files, python, until, write
 
@@ -25,7 +25,7 @@ def in_worker(method, function, *args):
 
 
 def timeout_in_force():
-    return process.current().router.locate("x").route.policy.timeout
+    return current_runtime().router.locate("x").route.policy.timeout
 
 
 def read_all(paths):
@@ -63,7 +63,7 @@ def test_ended_jobs_leave_nothing_in_shared_memory(cached, tmp_path):
         python("steadyfs.read_bytes(sys.argv[1])", write(cached / "a", b"data"))
     steadyfs.read_bytes(cached / "a")
     jobs = {path.name.split(".")[1] for path in (tmp_path / "run").rglob("job.*")}
-    assert jobs == {process.current().job.name}
+    assert jobs == {current_runtime().job.name}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -140,3 +140,37 @@ def test_workers_that_are_first_to_import_steadyfs_are_one_job(cached, method):
     train = write(cached / "train.py", textwrap.dedent(script).encode())
     done = subprocess.run([sys.executable, train, write(cached / "a", b"data"), method], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["1 0", "1 1", "1 2"], done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_fork_while_another_thread_reads_the_mount_table(cached):
+    """The other thread is stopped at each line in turn."""
+    script = """
+        import signal, threading
+        from steadyfs._base import mounts
+        seen = set()
+
+        def trace(frame, event, _):
+            if frame.f_code.co_filename == mounts.__file__ and frame.f_lineno not in seen:
+                seen.add(frame.f_lineno)
+                stopped.release()
+                resume.acquire()
+            return trace
+
+        def read_table():
+            sys.settrace(trace)
+            mounts.MountTable().current()
+            seen.add("end")
+            stopped.release()
+
+        stopped, resume = threading.Semaphore(0), threading.Semaphore(0)
+        threading.Thread(target=read_table, daemon=True).start()
+        while stopped.acquire() and "end" not in seen:
+            if not (child := os.fork()):
+                signal.alarm(10)
+                os._exit(steadyfs.read_bytes(sys.argv[1]) != b"data")
+            assert os.waitpid(child, 0)[1] == 0
+            resume.release()
+        print(len(seen))
+    """
+    assert int(python(script, write(cached / "a", b"data"))) > 20

@@ -8,17 +8,19 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
 from urllib.parse import unquote
 
+from . import _runtime
 from ._base import settings
 from ._base.text import printable
-from ._read import process, stream
-from ._read.ahead import MOST_HINTS
-from ._read.routes import AnyPath, Target, one_or_many
+from ._read.read_ahead import MOST_HINTS
+from ._read.routing import AnyPath, Target, one_or_many
+from ._runtime import current_runtime
+from ._stream import as_raw_file, is_secret
 
 
 def read_bytes(path: AnyPath) -> bytes:
     """The whole of a file or URL."""
-    owner = process.current()
-    return stream.read_all(owner, owner.router.locate(path))
+    runtime = current_runtime()
+    return runtime.files.read_all(runtime.router.locate(path))
 
 
 @overload
@@ -43,7 +45,7 @@ def open(
     """Open a file or URL for reading: seekable, and one version throughout. Mode "r" gives text, as `open` does."""
     if not is_read_only(mode):
         raise ValueError(f'steadyfs only reads: the mode must be "rb" or "r", not {mode!r} ({printable(path)})')
-    return open_target(process.current().router.locate(path), mode, -1, encoding, errors, newline)
+    return open_target(current_runtime().router.locate(path), mode, -1, encoding, errors, newline)
 
 
 def is_read_only(mode: object) -> bool:
@@ -62,7 +64,7 @@ def open_target(
         raise ValueError("binary mode takes no encoding, errors or newline argument")
     if "b" not in mode and buffering == 0:
         raise ValueError("can't have unbuffered text I/O")
-    raw = stream.open_raw(target)
+    raw = as_raw_file(current_runtime().files.open(target))
     if "b" in mode:
         return io.BufferedReader(raw) if buffering else cast(IO[bytes], raw)
     try:
@@ -80,28 +82,28 @@ def local_path(path: AnyPath) -> Iterator[str]:
 
     For a file on a mount or a URL it is a private copy, which is removed when the block ends.
     """
-    owner = process.current()
-    target = owner.router.locate(path)
+    runtime = current_runtime()
+    target = runtime.router.locate(path)
     with contextlib.ExitStack() as stack:
-        with stream.open_raw(target) as raw:
-            if isinstance(raw, stream.Stream):
-                loans = owner.loans_in_memory() if stream.is_secret(target) else owner.loans
-                local = stack.enter_context(loans.named(_file_name(target), raw.copy_to))
+        with contextlib.closing(runtime.files.open(target)) as content:
+            if content.local_file:
+                local = target.display
             else:
-                local = target.shown
+                temp_files = runtime.temp_files_in_memory() if is_secret(runtime, target) else runtime.temp_files
+                local = stack.enter_context(temp_files.named(_file_name(target), content.chunks))
         yield local
 
 
 def _file_name(target: Target) -> str:
-    name = target.shown if target.route.mount else target.shown.partition("::")[0]
-    name = os.path.basename(unquote(name) if target.shown.startswith("http") and not target.route.mount else name)
+    name = target.display if target.route.mount else target.display.partition("::")[0]
+    name = os.path.basename(unquote(name) if target.display.startswith("http") and not target.route.mount else name)
     return name if name.strip(".") else "file"
 
 
 def prefetch(paths: AnyPath | Iterable[AnyPath]) -> None:
     """A hint that this process reads these files next, in this order. It returns at once and never fails a read."""
-    owner = process.current()
-    owner.reader.ahead.hint(owner.router.locate_all(itertools.islice(one_or_many(paths), MOST_HINTS)))
+    runtime = current_runtime()
+    runtime.files.read_ahead.hint(runtime.router.locate_all(itertools.islice(one_or_many(paths), MOST_HINTS)))
 
 
 def configure(**changes: object) -> None:
@@ -111,9 +113,9 @@ def configure(**changes: object) -> None:
 
         configure(timeout="30s", cache_dir="/scratch", mounts={"/data/imagenet": {"revalidate": "never"}})
     """
-    process.configure(settings.from_arguments(changes))
+    _runtime.configure(settings.from_arguments(changes))
 
 
 def stats() -> dict[str, float]:
     """The job's counters so far, summed over this process and its workers, running or ended."""
-    return process.current().job.totals()
+    return current_runtime().job.totals()

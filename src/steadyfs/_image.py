@@ -16,16 +16,14 @@ from PIL.Image import open as pillow_open
 
 from ._base.errors import CorruptImageError
 from ._base.text import printable
-from ._read import process, stream
-from ._read.ahead import SMALL
-from ._read.blocks import Blocks, FileChangedError
-from ._read.routes import PATH_TYPES, AnyPath, Target
+from ._read.content import Content
+from ._read.items import FileChangedError
+from ._read.routing import PATH_TYPES, AnyPath, Target
+from ._runtime import current_runtime
 from ._source.backend import WHOLE_LIMIT
+from ._stream import Stream
 
 Formats = list[str] | tuple[str, ...] | None
-# A small local file is kept until the next takes its place. Freed with the pixels, malloc would hand its pages back
-# to the kernel, and faulting them in again adds 2% to a photo.
-_last_read: list[bytes] = []
 
 # What Pillow's plugins raise for bad data. RuntimeError is the AVIF decoder's.
 _DECODE_ERRORS = (
@@ -49,12 +47,12 @@ def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None
         raise TypeError("formats must be a list or tuple")
     if not isinstance(fp, PATH_TYPES):
         raw = getattr(fp, "raw", fp)
-        if not isinstance(raw, stream.Stream):
+        if not isinstance(raw, Stream):
             return _open_file_object(fp, formats, None)
-        in_memory = isinstance(raw.content, bytes) and not raw.closed  # then Pillow need not read it piecemeal
-        return _open_file_object(io.BytesIO(raw.content) if in_memory else fp, formats, raw.target)  # type: ignore[arg-type]
-    target = process.current().router.locate(fp)
-    filename = os.fspath(fp) if target.route.mount else target.shown
+        data = None if raw.closed else raw.content.in_memory  # with that, Pillow need not read it piecemeal
+        return _open_file_object(fp if data is None else io.BytesIO(data), formats, raw.content.target)
+    target = current_runtime().router.locate(fp)
+    filename = os.fspath(fp) if target.route.mount else target.display
     return _open(_Origin(target, filename, formats))
 
 
@@ -71,20 +69,20 @@ class _Origin(NamedTuple):
     filename: str | bytes
     formats: Formats
     last_chance: bool = False
-    shown: str = ""
+    display: str = ""
 
     def can_read_again(self) -> bool:
         return not self.last_chance and self.target is not None and self.target.route.source is not None
 
     def corrupt(self, error: Exception) -> CorruptImageError:
         reason = "cannot identify image file" if isinstance(error, UnidentifiedImageError) else str(error)
-        name, advice = self.target.shown if self.target else self.shown, "Replace or remove the file."
+        name, advice = self.target.display if self.target else self.display, "Replace or remove the file."
         if self.formats is not None and isinstance(error, UnidentifiedImageError):
             advice = f"Only these formats were tried: {', '.join(self.formats)}."
         if re.search("MAX_TEXT|Decompressed Data Too Large", reason):
             advice = "The file may be sound: raise PngImagePlugin.MAX_TEXT_CHUNK or MAX_TEXT_MEMORY."
         if self.target and (source := self.target.route.source):
-            process.current().reader.forget(self.target)
+            current_runtime().reader.forget(self.target)
             advice = f"It was read from {source.label} twice. {advice}"
         return CorruptImageError(f"{printable(reason)}: '{printable(name)}'. {advice}")
 
@@ -94,21 +92,23 @@ def is_bad_data(error: Exception) -> bool:
     return not closed and not (isinstance(error, OSError) and error.errno is not None)
 
 
-def _may_hide_zeros(content: object) -> bool:
+def _may_hide_zeros(data: bytes | None) -> bool:
     """JPEG and PNG files end with a marker. Where decoding may not fail, a zeroed copy would stay for good."""
-    if not (ImageFile.LOAD_TRUNCATED_IMAGES and isinstance(content, bytes)):
+    if not (ImageFile.LOAD_TRUNCATED_IMAGES and data):
         return False
-    return content.startswith((b"\xff\xd8", b"\x89PNG")) and content.endswith(bytes(512))
+    return data.startswith((b"\xff\xd8", b"\x89PNG")) and data.endswith(bytes(512))
 
 
 def _open(origin: _Origin) -> ImageFile.ImageFile:
     assert origin.target is not None
-    owner = process.current()
-    target = owner.router.relocate(origin.target) if origin.last_chance else origin.target
-    content = stream.fetch(owner, target, again=origin.last_chance)
-    if _may_hide_zeros(content) and origin.can_read_again():
+    runtime = current_runtime()
+    if origin.last_chance:
+        content = runtime.files.open_again(runtime.router.relocate(origin.target))
+    else:
+        content = runtime.files.open(origin.target)
+    if _may_hide_zeros(content.in_memory) and origin.can_read_again():
         return _open(origin._replace(last_chance=True))
-    file = _as_file(target, content)
+    file = _as_file(content)
     try:
         image = pillow_open(file, formats=origin.formats)
     except BaseException as error:
@@ -124,7 +124,7 @@ def _open(origin: _Origin) -> ImageFile.ImageFile:
 def _open_file_object(file: IO[bytes], formats: Formats, target: Target | None) -> ImageFile.ImageFile:
     if isinstance(file, io.TextIOBase):
         return pillow_open(file)  # for its error
-    origin = _Origin(target, "", formats, shown=str(getattr(file, "name", file)))
+    origin = _Origin(target, "", formats, display=str(getattr(file, "name", file)))
     if isinstance(file, io.BytesIO) and origin.can_read_again() and _may_hide_zeros(file.getvalue()):
         return _open(origin._replace(last_chance=True))
     try:
@@ -142,23 +142,16 @@ def _after_failed_open(error: BaseException, origin: _Origin) -> ImageFile.Image
     raise origin.corrupt(error) from error
 
 
-def _as_file(target: Target, content: bytes | Blocks | io.FileIO) -> IO[bytes]:
-    if isinstance(content, bytes):
-        return io.BytesIO(content)
-    if isinstance(content, Blocks):
-        return io.BufferedReader(_Undescribed(target, content))
-    size = os.fstat(content.fileno()).st_size
-    if size > WHOLE_LIMIT:
-        return io.BufferedReader(content)
-    with content:
-        _last_read.clear()
-        data = content.read(size + 1)  # one system call, where readall makes four
-        if size <= SMALL:
-            _last_read.append(data)
-        return io.BytesIO(data if len(data) == size else data + content.readall())
+def _as_file(content: Content) -> IO[bytes]:
+    if content.size > WHOLE_LIMIT:
+        return io.BufferedReader(content.local_file or _WithoutDescriptor(content))
+    try:
+        return io.BytesIO(content.read_all())
+    finally:
+        content.close()
 
 
-class _Undescribed(stream.Stream):
+class _WithoutDescriptor(Stream):
     def fileno(self) -> int:
         """libtiff would take one if it could, and so copy the whole file to read one page."""
         raise io.UnsupportedOperation("fileno")
@@ -235,7 +228,7 @@ def _start_over(image: Any, origin: _Origin, drafts: list[Any], frame: int) -> N
     if frame != fresh.tell():
         fresh.seek(frame)
     if type(fresh) is not type(image) or fresh.size != image.size:  # the caller has seen the old header
-        raise FileChangedError(errno.ESTALE, "The file changed since it was opened", origin.filename or origin.shown)
+        raise FileChangedError(errno.ESTALE, "The file changed since it was opened", origin.filename or origin.display)
     del fresh._steadyfs
     fresh.filename = ""
     image.__dict__ = fresh.__dict__

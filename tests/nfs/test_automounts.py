@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import steadyfs
-from steadyfs._read.routes import REMEMBER
+from steadyfs._read.routing import REMEMBER
 
 from ..support import assert_nothing_left, make_files, until, write
 from .test_nfs import outage

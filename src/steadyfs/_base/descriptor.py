@@ -4,6 +4,7 @@ Their numbers then go to the program's own files, which must never be written, l
 """
 
 import contextlib
+import ctypes
 import errno
 import os
 import sys
@@ -17,20 +18,20 @@ _holders: dict[int, object] = {}
 if sys.platform == "linux":
     import fcntl
 
-    from .system import libc_with_gil
-
     # An open file can name the signal that asynchronous I/O on it raises. Nobody asks for this one, so it is a mark
     # that any kind of file can bear, and that is read without asking its file system.
     _MARK = 61
     # A new file gets the lowest free number. From here up, none takes ours between a look at the mark and the use.
     _LOWEST = 32
+    _fcntl = ctypes.PyDLL(None).fcntl  # it keeps the GIL, as the call waits for nothing
+    _GET_MARK = fcntl.F_GETSIG
 
     def mark(fd: int) -> object:
         """Returns what `mark_of` gives for as long as the number stands for this file."""
-        return mark_of(fd) if libc_with_gil.fcntl(fd, fcntl.F_SETSIG, _MARK) else _MARK
+        return mark_of(fd) if _fcntl(fd, fcntl.F_SETSIG, _MARK) else _MARK
 
     def mark_of(fd: int) -> object:
-        return libc_with_gil.fcntl(fd, fcntl.F_GETSIG)
+        return _fcntl(fd, _GET_MARK)
 
     def _moved_up(fd: int) -> int:
         with contextlib.suppress(OSError):  # there is no free number up there

@@ -6,107 +6,119 @@ import logging
 import math
 import os
 import time
+from typing import NamedTuple
 
 import psutil
 from xxhash import xxh32_intdigest
 
-from . import board
-from .board import Board
+from . import mount_stats
 from .locks import LockFile
-from .pages import Page
+from .mount_stats import Counters, MountStats, Topic
+from .shared_file import SharedFile
 from .system import scandir, stat
 
 log = logging.getLogger("steadyfs")
 
-# A job that reads from thousands of web hosts must not fill shared memory with their pages.
-_MOST_MOUNTS = 32
-#: Each process that has a page of slots mapped holds one of these locks in it, which keeps the file from being removed.
+# A job that reads from thousands of web hosts must not fill shared memory with their files.
+MOST_MOUNTS = 32
+#: Each process that has a limiter's file mapped holds one of these locks in it, which keeps it from being removed.
 _USERS = range(1 << 24, 1 << 30)
+_DISK_STALLED = mount_stats.MOST_PROCESSES  # a lock's number
 
 
-def tag_of(job: str) -> int:
+def id_of(job: str) -> int:
+    """What stands for a job's name in the cache."""
     return xxh32_intdigest(job.encode())
 
 
-class Job:
-    """The shared folder holds `job.NAME`, `job.NAME.MOUNT` for each mount that it reads, and `slots.MOUNT`."""
+class _File(NamedTuple):
+    """In the shared folder: `job.JOB`, `job.JOB.MOUNT` for each mount that it reads, or `slots.MOUNT`."""
 
+    name: str
+    job: str
+    mount: str
+
+    @staticmethod
+    def parse(name: str) -> "_File":
+        kind, _, rest = name.partition(".")
+        if kind == "slots":
+            return _File(name, job="", mount=rest)
+        job, _, mount = rest.partition(".")
+        return _File(name, job, mount)
+
+
+class Job:
     def __init__(self, name: str, folder: str | None) -> None:
         self.name = name
-        self.tag = tag_of(name)
+        self.id = id_of(name)
         self.started = int(name.partition("-")[2]) / 1e9
         self._folder = folder
-        self._own = Board(self._page(f"job.{name}", board.SIZE))
-        self._boards: dict[str, Board] = {}
-        self._slot_pages = itertools.count(1)
+        #: Holds the topics of the warnings, and the counters of the mounts beyond MOST_MOUNTS.
+        self._own = self._open_stats(f"job.{name}")
+        self._mounts: dict[str, MountStats] = {}
+        self._is_stalled = False
+        self._limiters_opened = itertools.count(1)
 
-    def join(self, mount: str, label: str) -> tuple[Board, "memoryview[float]"]:
-        """The mount's board, and this process's counters for it."""
-        if not self._boards:
-            self._own.own_row()  # its lock shows that the job lives, also from another container
+    def join(self, mount: str, label: str) -> tuple[MountStats, Counters]:
+        """The job's record of a mount, and this process's counters for it."""
+        if not self._mounts:
+            self._own.own_counters()  # their lock shows that the job lives, also from another container
             self.running()
-        if mount not in self._boards and len(self._boards) >= _MOST_MOUNTS:
-            return Board(Page(board.SIZE)), self._own.own_row()
-        if mount not in self._boards:
-            self._boards[mount] = Board(self._page(f"job.{self.name}.{mount}", board.SIZE))
-            self._boards[mount].label = label
-        return self._boards[mount], self._boards[mount].own_row()
+        if mount not in self._mounts:
+            if len(self._mounts) >= MOST_MOUNTS:
+                return MountStats(SharedFile(mount_stats.SIZE)), self._own.own_counters()
+            self._mounts[mount] = self._open_stats(f"job.{self.name}.{mount}")
+            self._mounts[mount].label = label
+        return self._mounts[mount], self._mounts[mount].own_counters()
 
-    def slots(self, mount: str, size: int) -> Page:
-        """The page of slots that all jobs share. Its file lasts while any process has it."""
-        if not next(self._slot_pages) % _MOST_MOUNTS:
+    def leave(self) -> None:
+        """This process no longer keeps the job alive."""
+        self._own.leave()
+
+    def note_disk(self, is_stalled: bool) -> None:
+        """Say whether this process is stuck on the cache's disk.
+
+        It is a lock, because that lasts exactly as long as a process that the disk keeps from ending.
+        """
+        file = self._own.file
+        if is_stalled and not self._is_stalled:
+            self._is_stalled = file.try_lock(_DISK_STALLED)
+        elif self._is_stalled and not is_stalled:
+            self._is_stalled = False
+            file.unlock(_DISK_STALLED)
+
+    def is_disk_stalled(self) -> bool:
+        return self._own.file.is_held(_DISK_STALLED)
+
+    def limiter_file(self, mount: str, size: int) -> SharedFile:
+        """All jobs share it. It lasts while any process has it."""
+        if not next(self._limiters_opened) % MOST_MOUNTS:
             self.running()
-        page = self._page(f"slots.{mount}", size)
-        page.try_lock(_USERS[xxh32_intdigest(f"{self.name} {os.getpid()}".encode()) % len(_USERS)])
-        return page
+        file = self._open(f"slots.{mount}", size)
+        user = xxh32_intdigest(f"{self.name} {os.getpid()}".encode())
+        file.try_lock(_USERS[user % len(_USERS)])
+        return file
 
-    def boards(self, job: str) -> dict[str, Board]:
-        """A job's boards, by mount."""
-        prefix = f"job.{job}."
-        files = [file for file in self._files() if file.startswith(prefix)]
-        found = {file.removeprefix(prefix): Board(self._page(file, board.SIZE)) for file in files}
-        return found | self._boards if job == self.name else found
+    def mounts_of(self, job: str) -> dict[str, MountStats]:
+        found = {file.mount: self._open_stats(file.name) for file in self._files() if file.job == job and file.mount}
+        return found | self._mounts if job == self.name else found
 
     def totals(self) -> dict[str, float]:
-        return board.add_up([self._own, *self.boards(self.name).values()])
+        return mount_stats.add_up([self._own, *self.mounts_of(self.name).values()])
 
     def running(self) -> set[str]:
         """The names of this user's running jobs. The files of ended ones are removed."""
-        files = [file.split(".") for file in self._files()]
-        jobs = {parts[1] for parts in files if parts[0] == "job"}
-        running = {job for job in jobs - {self.name} if self.is_running(job)} | {self.name}
-        mounts = {parts[-1] for parts in files if parts[0] == "job" and parts[1] in running}
-        for parts in files:
-            path = os.path.join(self._folder or "", ".".join(parts))
+        files = self._files()
+        others = {file.job for file in files} - {"", self.name}
+        running = {self.name, *filter(self.is_running, others)}
+        mounts = {file.mount for file in files if file.job in running}
+        for file in files:
+            path = self._path(file.name)
             with contextlib.suppress(OSError):
-                if parts[0] == "job":
-                    unused = parts[1] not in running
-                else:  # a process touches it just before it takes its lock
-                    idle = parts[1] not in mounts and stat(path).st_mtime < time.time() - 1
-                    unused = idle and not LockFile.at(path).is_locked(_USERS.stop)
-                if unused:
+                is_needed = file.job in running if file.job else file.mount in mounts or _is_mapped(path)
+                if not is_needed:
                     os.unlink(path)
         return running
-
-    def warn(self, topic: str, message: str, every: float = math.inf) -> None:
-        """Log a warning, unless one of the job's processes did so on this topic in the last `every` seconds."""
-        at, now = self._notice(topic), time.monotonic()
-        said = self._own.state[at + 1]
-        if not said or now - said >= every:
-            self._own.state[at + 1] = now
-            log.warning("steadyfs: %s", message)
-
-    def forget(self, topic: str) -> None:
-        self._own.state[self._notice(topic) + 1] = 0
-
-    def _notice(self, topic: str) -> int:
-        """The job's own board holds pairs of a topic's hash and the time when it was last raised."""
-        table, mark = self._own.state, xxh32_intdigest(os.fsencode(topic)) + 1
-        places = range(0, len(table), 2)
-        at = next((at for at in places if table[at] in (0, mark)), places[mark % len(places)])
-        if table[at] != mark:
-            table[at], table[at + 1] = mark, 0
-        return at
 
     def is_running(self, job: str) -> bool:
         pid, _, started = job.partition("-")
@@ -114,18 +126,50 @@ class Job:
             first = psutil.Process(int(pid))
             if first.create_time() < int(started) / 1e9 + 2 and first.status() != psutil.STATUS_ZOMBIE:
                 return True
-        path = os.path.join(self._folder or "", f"job.{job}")
+        path = self._path(f"job.{job}")
         with contextlib.suppress(OSError):
             stat(path)  # or opening it would create it
-            return LockFile.at(path).is_locked(board.ROWS)
+            return LockFile.at(path).is_locked(mount_stats.MOST_PROCESSES)
         return False
 
-    def _page(self, name: str, size: int) -> Page:
-        return Page.at(os.path.join(self._folder, name), size) if self._folder else Page(size)
+    def warn(self, topic: str, message: str, every: float = math.inf) -> None:
+        """Log a warning, unless one of the job's processes did so on this topic in the last `every` seconds."""
+        record = self._topic(topic)
+        now = time.monotonic()
+        if not record.warned_at or now - record.warned_at >= every:
+            record.warned_at = now
+            log.warning("steadyfs: %s", message)
 
-    def _files(self) -> list[str]:
+    def forget(self, topic: str) -> None:
+        self._topic(topic).warned_at = 0
+
+    def _topic(self, name: str) -> Topic:
+        topics = self._own.topics
+        wanted = xxh32_intdigest(os.fsencode(name)) + 1
+        if_full = topics[wanted % len(topics)]
+        topic: Topic = next((topic for topic in topics if topic.hash in (0, wanted)), if_full)
+        if topic.hash != wanted:
+            topic.hash = wanted
+            topic.warned_at = 0
+        return topic
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder or "", name)
+
+    def _open(self, name: str, size: int) -> SharedFile:
+        return SharedFile.at(self._path(name), size) if self._folder else SharedFile(size)
+
+    def _open_stats(self, name: str) -> MountStats:
+        return MountStats(self._open(name, mount_stats.SIZE))
+
+    def _files(self) -> list[_File]:
         with contextlib.suppress(OSError):
             if self._folder:
                 with scandir(self._folder) as entries:
-                    return [entry.name for entry in entries if entry.name.startswith(("job.", "slots."))]
+                    return [_File.parse(entry.name) for entry in entries if entry.name.startswith(("job.", "slots."))]
         return []
+
+
+def _is_mapped(path: str) -> bool:
+    """A process touches a limiter's file just before it takes its lock."""
+    return stat(path).st_mtime >= time.time() - 1 or LockFile.at(path).is_locked(_USERS.stop)

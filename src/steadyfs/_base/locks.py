@@ -63,12 +63,21 @@ class LockFile(Descriptor):
             unlock(self.number, _FIRST_LOCK + number)
         self._held.pop(number, None)
 
+    def forget_held(self) -> None:
+        """A forked child has none of its parent's locks."""
+        self._held = {}
+
     def is_locked(self, count: int) -> bool:
         """Whether anyone holds one of the first `count` locks."""
         if self._held or not try_lock(self.fd, _FIRST_LOCK, count):
             return True
         unlock(self.fd, _FIRST_LOCK, count)
         return False
+
+    @property
+    def held(self) -> list[int]:
+        """By this process."""
+        return list(self._held)
 
     def holder(self, number: int) -> int:
         """The process that holds a lock; 0 if it cannot be told."""
@@ -92,12 +101,8 @@ def _is_stopped(pid: int, moment: int) -> bool:
     return False
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     global _opening
     _opening = threading.RLock()
     for file in _opened.values():
-        file._held = {}
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+        file.forget_held()

@@ -8,12 +8,12 @@ import re
 import struct
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import psutil
 
-from . import system
 from .descriptor import Descriptor
 from .system import pread, real_open, scandir, stat
 from .threads import new_lock
@@ -31,7 +31,7 @@ _CHUNK = 1 << 16
 _POLLPRI = 2
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Mount:
     point: str
     kind: str
@@ -42,25 +42,24 @@ class Mount:
     #: For an anonymous mount, what tells this mounting from any other at its place; empty if the system will not say.
     mounting: str = field(default="", compare=False)
 
-    @functools.cached_property
-    def remote(self) -> bool:
-        return _NETWORK.fullmatch(self.kind) is not None and self.kind not in _LOCAL_FUSE
+    # Not cached_property, whose lock a fork can leave held for good on Python 3.11.
+    remote: bool = field(init=False, compare=False, repr=False)
+    fuse: bool = field(init=False, compare=False, repr=False)
+    writable: bool = field(init=False, compare=False, repr=False)
+    anonymous: bool = field(init=False, compare=False, repr=False)
 
-    @functools.cached_property
-    def fuse(self) -> bool:
-        return "fuse" in self.kind
-
-    @functools.cached_property
-    def writable(self) -> bool:
-        return "ro" not in self.options.split(",")
+    def __post_init__(self) -> None:
+        self.remote = _NETWORK.fullmatch(self.kind) is not None and self.kind not in _LOCAL_FUSE
+        self.fuse = "fuse" in self.kind
+        self.writable = "ro" not in self.options.split(",")
+        self.anonymous = self._is_anonymous()
 
     @property
     def program(self) -> str:
         """A FUSE mount's daemon. Some name themselves in the type, and some in the source."""
         return self.kind.partition(".")[2] or self.source
 
-    @functools.cached_property
-    def anonymous(self) -> bool:
+    def _is_anonymous(self) -> bool:
         """Whether the table leaves open what is mounted, so that another mounting may show other files alike.
 
         A bare word is a program's name or a bucket's, of which any folder may be mounted. An image can be rebuilt.
@@ -76,7 +75,7 @@ class Mount:
         return _DECRYPTING.search(f"{self.kind} {bare_source.partition('@')[0]}") is not None
 
     @property
-    def made_up(self) -> bool:
+    def is_virtual(self) -> bool:
         """Whether its files are the kernel's own, whose sizes and times say nothing of their content."""
         return self.kind in ("proc", "sysfs", "devtmpfs", "cgroup", "cgroup2")
 
@@ -129,17 +128,13 @@ def _first_line(path: str) -> str:
 class _MountInfo(Descriptor):
     """The kernel's table. It is kept open, so that reading it cannot fail for want of a descriptor."""
 
-    __slots__ = ("_request",)
+    __slots__ = ("has_changed",)
 
     def __init__(self) -> None:
         super().__init__("/proc/self/mountinfo", os.O_RDONLY)
-        self._request = ctypes.create_string_buffer(struct.pack("ihh", self.number, _POLLPRI, 0))
-
-    def has_changed(self) -> bool:
-        """Since the last time that this was asked."""
-        if sys.platform != "linux":
-            return False
-        return bool(system.libc_with_gil.poll(self._request, 1, 0))
+        request = ctypes.create_string_buffer(struct.pack("ihh", self.number, _POLLPRI, 0))
+        #: Since the last time that it was called.
+        self.has_changed: Callable[[], int] = functools.partial(ctypes.PyDLL(None).poll, request, 1, 0)
 
 
 def _open_mountinfo() -> _MountInfo | None:

@@ -28,10 +28,12 @@ __all__ = [
     "stat",
     "try_lock",
     "unlock",
+    "usable_cores",
     "user",
 ]
 
 #: For larger writes Linux takes large runs of free pages, which a virtual machine may first have to get from its host.
+#: docs/benchmarks.md has what this is worth.
 WRITE_SIZE = 64 << 10
 
 if sys.platform == "win32":
@@ -100,6 +102,12 @@ else:
         return limit if limit > 0 else 1 << 20
 
 
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def pwrite(fd: int, data: bytes, offset: int) -> None:
     """Write all of `data`. A short write means that the disk filled up."""
     if _pwrite(fd, data, offset) != len(data):
@@ -116,25 +124,39 @@ def allocate(fd: int, offset: int, size: int) -> None:
 
 def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
     """Write all of `parts`, about WRITE_SIZE at a time."""
-    pieces = [memoryview(part)[at : at + WRITE_SIZE] for part in parts for at in range(0, len(part), WRITE_SIZE)]
-    group, size = [], 0
-    for piece in pieces:
-        group.append(piece)
-        size += len(piece)
-        if size >= WRITE_SIZE or piece is pieces[-1]:
-            if sys.platform != "linux":
-                pwrite(fd, b"".join(group), offset)
-            elif os.pwritev(fd, group, offset) != size:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            group, size, offset = [], 0, offset + size
+    group: list[bytes | memoryview] = []
+    size = 0
+    for part in parts:
+        for piece in (part,) if len(part) <= WRITE_SIZE else _pieces(part):
+            group.append(piece)
+            size += len(piece)
+            if size >= WRITE_SIZE:
+                _write_group(fd, group, size, offset)
+                offset += size
+                group = []
+                size = 0
+    if size:
+        _write_group(fd, group, size, offset)
+
+
+def _pieces(data: bytes) -> list[memoryview]:
+    return [memoryview(data)[at : at + WRITE_SIZE] for at in range(0, len(data), WRITE_SIZE)]
+
+
+def _write_group(fd: int, group: list[bytes | memoryview], size: int, offset: int) -> None:
+    if sys.platform != "linux":
+        pwrite(fd, b"".join(group), offset)
+    elif os.pwritev(fd, group, offset) != size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 _HELD = (errno.EAGAIN, errno.EACCES)  # any other errno means a disk without locks, which only save work
 
 
-def set_direct(fd: int, on: bool) -> bool:
-    """Make a file's reads go past the kernel's cache. False where that cannot be done."""
-    return False
+def set_direct(fd: int, on: bool) -> None:
+    """Make a file's reads go past the kernel's cache. EINVAL where that cannot be done."""
+    if on:
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
 
 def lock_holder(fd: int, offset: int) -> int:
@@ -162,8 +184,9 @@ if sys.platform == "linux" and sys.maxsize > 2**32:
         *_, pid = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, 1, 0)))
         return max(int(pid), 0)
 
-    def set_direct(fd: int, on: bool) -> bool:
-        return not libc_with_gil.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT * on)
+    def set_direct(fd: int, on: bool) -> None:
+        if libc_with_gil.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if on else 0):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
 elif sys.platform != "win32":
 

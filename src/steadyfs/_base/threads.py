@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import multiprocessing.util
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 _locks: list[threading.RLock] = []
 _owners: set[weakref.ref[object]] = set()
@@ -39,6 +42,58 @@ def try_thread(target: Callable[..., object], *args: object) -> threading.Thread
         return start_thread(target, *args)
     except RuntimeError:
         return None
+
+
+class Detached(Generic[T]):
+    """An action on a thread of its own, so that the caller can stop waiting. With no thread to be had, it runs here."""
+
+    _value: T
+
+    def __init__(self, action: Callable[[], T]) -> None:
+        self._error: Exception | None = None
+        self._thread = try_thread(self._run, action)
+        if self._thread is None:
+            self._run(action)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended."""
+        if self._thread:
+            self._thread.join(seconds)
+        return not (self._thread and self._thread.is_alive())
+
+    def result(self) -> T:
+        if self._error:
+            raise self._error
+        return self._value
+
+    def _run(self, action: Callable[[], T]) -> None:
+        try:
+            self._value = action()
+        except Exception as error:
+            self._error = error
+
+
+class AtExit:
+    """Unlike atexit's handlers, it also runs in multiprocessing's workers. The higher priority runs first."""
+
+    def __init__(self, action: Callable[[], object], priority: int) -> None:
+        self._action = action
+        self._priority = priority
+        self._registered: multiprocessing.util.Finalize[object] | None = None
+
+    def arm(self) -> None:
+        """Call it on each use, since a new worker forgets what was registered before its target began."""
+        if self._registered is None or not self._registered.still_active():
+            self._registered = multiprocessing.util.Finalize(None, self._action, exitpriority=self._priority)
+
+    def disarm(self) -> None:
+        if self._registered:
+            self._registered.cancel()
+
+
+def is_exiting() -> bool:
+    """Whether it is too late for an AtExit."""
+    return multiprocessing.util.is_exiting()
 
 
 def is_ours() -> bool:
@@ -81,11 +136,7 @@ def _is_being_started() -> bool:
     return not is_ours() and (not is_known or any(thread.ident == me for thread in list(_starting)))
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     """A new thread may get the identity of one of the parent's, and so seem to hold its locks."""
     global _locks, _starting
     _locks, _starting = [], []
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,97 +1,90 @@
-"""The index: a hash table in one file, with a page for each bucket, so that a look-up is one read.
+"""The index: a hash table in one file, whose buckets are small enough that a look-up is one read.
 
 It is read and written with pread and pwrite. Mapped, a truncated file or a full disk would be SIGBUS.
 """
 
-import os
+import dataclasses
+import operator
 import struct
-import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
-from .._base.locks import LockFile
-from .._base.system import pread, pwrite
+from .._base.clock import Clock
 from .._base.threads import new_lock
+from .disk import Disk
+from .entry import Entry
 
-PAGE = 4096
-_SLOT = struct.Struct("<QQQIIIHHIIdd")
-SLOT = _SLOT.size
-_FREE = bytes(SLOT)
-_GHOSTS = PAGE - 8 * SLOT  # where a bucket's entries end and its ghosts begin
-_STAMP = struct.Struct("<IIdd")  # the end of a slot
+BUCKET = 4096
+_CELL = struct.Struct("<QQQIIIHHIIdd")
+CELL = _CELL.size
+_cell_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Entry)[:12]))
+_FREE = bytes(CELL)
+_GHOSTS = BUCKET - 8 * CELL  # where a bucket's entries end and its ghosts begin
+_USE = struct.Struct("<IIdd")  # the end of a cell
 _HEADER = struct.Struct("<QQQQ")
 _CHECKSUM = struct.Struct("<Q")
-_USUAL_WAIT, _LOCK_PATIENCE = 0.1, 5.0
-_COPY_STEP = 4 * PAGE  # Linux keeps what one write made as one unit, and each later write into it pays for its size
+#: Seconds for which a miss is not put down to a table that has grown. At worst that costs one more fetch.
+_HEADER_HOLDS = 0.01
+_USUAL_WAIT = 0.1
+_LOCK_PATIENCE = 5.0
+_COPY_STEP = 4 * BUCKET  # Linux keeps what one write made as one unit, and each later write into it pays for its size
+#: A scan lets go of the GIL between its steps, so they must be short beside a read.
+_SCAN_STEP = 8
 #: Lock numbers. Those from CLAIMS up are for single files.
-_WRITING, EVICTING, CLAIMS = 0, 1, 2
+_WRITING, EVICTING, CLAIMS = range(3)
 
 
-class Entry(NamedTuple):
-    key: int
-    version: int  # 0: it cannot be checked
-    checksum: int
-    pack: int  # 0: a ghost, which only records that a job missed this key when there was no room
-    offset: int
-    size: int
-    name_size: int  # the name follows the data in the pack
-    kind: int
-    job: int  # the last to use it
-    seal: int  # binds `checked` to this entry
-    checked: float
-    used: float
-    at: int  # where in the index it was found
-
-
-#: What a slot holds: an entry without `at`.
-Fields = tuple[int, int, int, int, int, int, int, int, int, int, float, float]
-
-
+@dataclass(slots=True)
 class Header:
-    """Where the next entry goes, and how much the other packs hold."""
-
-    __slots__ = ("buckets", "end", "pack", "rest")
-
-    def __init__(self, buckets: int, pack: int, end: int, rest: int) -> None:
-        self.buckets, self.pack, self.end, self.rest = buckets, pack, end, rest
+    buckets: int
+    open_pack: int  # where the next entry goes; 0 for none
+    open_pack_size: int
+    other_packs_size: int
 
     @property
-    def total(self) -> int:
-        return PAGE + self.buckets * PAGE + self.rest + self.end
+    def total_size(self) -> int:
+        return BUCKET + self.buckets * BUCKET + self.other_packs_size + self.open_pack_size
 
 
 class Index:
     """Writers hold the lock (`with index:`). Readers need none, because each entry's checksum has the last word."""
 
-    def __init__(self, path: str) -> None:
-        self.file = LockFile.at(path)
+    def __init__(self, path: str, disk: Disk, clock: Clock) -> None:
+        self.file = disk.open_locks(path)
+        self._disk = disk
+        self._clock = clock
         self._mask = 0
+        self._header_read_at = 0.0
         self._threads = new_lock(self)
-        self._stuck = False
+        self._is_lock_stuck = False
         self.header()
 
-    def find(self, key: int) -> Entry | None:
-        start = PAGE + (key & self._mask) * PAGE
-        page = pread(self.file.number, PAGE, start)
-        at = _position(page, key)
-        return None if at < 0 else tuple.__new__(Entry, (*_SLOT.unpack_from(page, at), start + at))
+    def find(self, short_key: int) -> Entry | None:
+        """It may be a ghost."""
+        start = self._bucket_of(short_key)
+        bucket = self._disk.pread(self.file.number, BUCKET, start)
+        at = _position(bucket, short_key)
+        if at < 0:
+            return self.find(short_key) if self._has_grown() else None
+        entry = Entry(*_CELL.unpack_from(bucket, at))
+        entry.cell = start + at
+        return entry
 
-    def stamp(self, entry: Entry, job: int, seal: int, checked: float, used: float) -> None:
-        """Note a use, without the lock. If another entry has taken the slot meanwhile, the seal will not fit it."""
-        pwrite(self.file.fd, _STAMP.pack(job, seal, checked, used), entry.at + SLOT - _STAMP.size)
+    def is_in_its_bucket(self, entry: Entry) -> bool:
+        """False if its cell is not known, or the table has grown since it was found."""
+        return 0 <= entry.cell - self._bucket_of(entry.short_key) < BUCKET
 
-    def has_grown(self) -> bool:
-        mask = self._mask
-        if int.from_bytes(pread(self.file.fd, 8, 0), "little") == mask + 1:
-            return False
-        self.header()
-        return mask != self._mask
+    def write_use(self, entry: Entry, cell: int) -> None:
+        """Without the lock. If another entry has taken the cell meanwhile, the seal will not fit it."""
+        use = _USE.pack(entry.job, entry.seal, entry.checked, entry.used)
+        self._disk.pwrite(self.file.fd, use, cell + CELL - _USE.size)
 
     def header(self) -> Header | None:
         """None if it is missing or damaged."""
-        raw = pread(self.file.fd, _HEADER.size + 8, 0)
+        self._header_read_at = self._clock.monotonic()
+        raw = self._disk.pread(self.file.fd, _HEADER.size + _CHECKSUM.size, 0)
         if raw[_HEADER.size :] != _CHECKSUM.pack(xxh3_64_intdigest(raw[: _HEADER.size])):
             self._mask = max(self.buckets_on_disk(), 1) - 1
             return None
@@ -100,18 +93,28 @@ class Index:
         return header
 
     def buckets_on_disk(self) -> int:
-        pages = os.fstat(self.file.fd).st_size // PAGE - 1
-        return 1 << pages.bit_length() - 1 if pages > 0 else 0
+        return power_of_two_within(self._disk.stat(self.file.fd).st_size // BUCKET - 1)
 
     def entries(self) -> Iterator[Entry]:
         """All but the ghosts."""
         self.header()
-        mask, step = self._mask, 64
-        for first in range(0, mask + 1, step):
-            pages = pread(self.file.fd, min(step, mask + 1) * PAGE, PAGE + first * PAGE)
-            for number, fields in enumerate(_SLOT.iter_unpack(pages[: len(pages) - len(pages) % SLOT])):
-                if fields[3] and fields[0] & mask == first + number // (PAGE // SLOT):
-                    yield tuple.__new__(Entry, (*fields, PAGE + first * PAGE + number * SLOT))
+        mask = self._mask
+        for first in range(0, mask + 1, _SCAN_STEP):
+            cells = self._disk.pread(self.file.fd, min(_SCAN_STEP, mask + 1) * BUCKET, BUCKET + first * BUCKET)
+            whole_cells = cells[: len(cells) - len(cells) % CELL]
+            for number, fields in enumerate(_CELL.iter_unpack(whole_cells)):
+                short_key, _, _, pack = fields[:4]
+                if pack and short_key & mask == first + number * CELL // BUCKET:
+                    yield Entry(*fields)
+
+    def _bucket_of(self, short_key: int) -> int:
+        return BUCKET + (short_key & self._mask) * BUCKET
+
+    def _has_grown(self) -> bool:
+        mask = self._mask
+        if self._clock.monotonic() - self._header_read_at > _HEADER_HOLDS:
+            self.header()
+        return mask != self._mask
 
     # Under the lock
 
@@ -123,86 +126,98 @@ class Index:
         except BaseException:
             self._threads.release()
             raise
-        self._stuck = False
+        self._is_lock_stuck = False
 
     def __exit__(self, *_: object) -> None:
         self.file.unlock(_WRITING)
         self._threads.release()
 
     def _wait_for_lock(self) -> None:
-        began = time.monotonic()
+        began = self._clock.monotonic()
         while not self.file.try_lock(_WRITING):
-            waited = time.monotonic() - began
-            self._stuck |= waited > _LOCK_PATIENCE or (waited > _USUAL_WAIT and self.file.is_holder_stopped(_WRITING))
-            if self._stuck:
-                raise TimeoutError("another process holds its lock, and may have been stopped")
-            time.sleep(min(waited / 4, 0.01))
+            waited = self._clock.monotonic() - began
+            if waited > _LOCK_PATIENCE or (waited > _USUAL_WAIT and self.file.is_holder_stopped(_WRITING)):
+                self._is_lock_stuck = True
+            if self._is_lock_stuck:
+                raise TimeoutError("another process holds its lock, and has been stopped or waits for the disk")
+            self._clock.sleep(min(waited / 4, 0.01))
 
     def write_header(self, header: Header) -> None:
-        raw = _HEADER.pack(header.buckets, header.pack, header.end, header.rest)
-        pwrite(self.file.fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
+        raw = _HEADER.pack(header.buckets, header.open_pack, header.open_pack_size, header.other_packs_size)
+        self._disk.pwrite(self.file.fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
         self._mask = header.buckets - 1
 
     def truncate(self, size: int) -> None:
-        os.ftruncate(self.file.fd, size)
+        self._disk.truncate(self.file.fd, size)
 
-    def write(self, entry: Fields, packs: Callable[[], set[int]], dry: bool = False) -> bool:
-        """Put an entry in its key's slot or a free one. False if its bucket is full."""
-        bucket = entry[0] & self._mask
-        start = PAGE + bucket * PAGE
-        page = pread(self.file.fd, PAGE, start).ljust(PAGE, b"\0")
-        at = _position(page, entry[0])
+    def write(self, entry: Entry, packs: Callable[[], set[int]]) -> bool:
+        """False if its bucket is full."""
+        cell = self.cell_for(entry.short_key, packs)
+        if cell is not None:
+            self._disk.pwrite(self.file.fd, _CELL.pack(*_cell_fields(entry)), cell)
+        return cell is not None
+
+    def cell_for(self, short_key: int, packs: Callable[[], set[int]]) -> int | None:
+        """The key's own cell, or a free one. `packs` gives those that exist."""
+        start = self._bucket_of(short_key)
+        bucket = self._disk.pread(self.file.number, BUCKET, start).ljust(BUCKET, b"\0")
+        at = _position(bucket, short_key)
         if at >= _GHOSTS:
-            pwrite(self.file.fd, _FREE, start + at)
+            self._disk.pwrite(self.file.fd, _FREE, start + at)
         if not 0 <= at < _GHOSTS:
-            at = _position(page, 0)
+            at = _position(bucket, 0)
         if not 0 <= at < _GHOSTS:
-            # Entries of evicted packs, and the copies that `double` left, give way. The rest stay where they are.
-            present = packs()
-            page = b"".join(
-                _SLOT.pack(*fields) if fields[3] in present and fields[0] & self._mask == bucket else _FREE
-                for fields in _SLOT.iter_unpack(page[:_GHOSTS])
-            )
-            if (at := _position(page, 0)) < 0:
-                return False
-            pwrite(self.file.fd, page, start)
-        if not dry:
-            pwrite(self.file.fd, _SLOT.pack(*entry), start + at)
-        return True
+            bucket = self._without_dead_entries(bucket, start, packs())
+            at = _position(bucket, 0)
+            if at < 0:
+                return None
+            self._disk.pwrite(self.file.fd, bucket, start)
+        return start + at
 
-    def write_ghost(self, ghost: Fields, outdated: float) -> None:
+    def _without_dead_entries(self, bucket: bytes, start: int, packs: set[int]) -> bytes:
+        """Entries of evicted packs, and the copies that `double` left, give way. The rest stay where they are."""
+        cells = []
+        for at in range(0, _GHOSTS, CELL):
+            entry = Entry(*_CELL.unpack_from(bucket, at))
+            is_alive = entry.pack in packs and self._bucket_of(entry.short_key) == start
+            cells.append(bucket[at : at + CELL] if is_alive else _FREE)
+        return b"".join(cells)
+
+    def write_ghost(self, ghost: Entry, outdated: float) -> None:
         """The first ghosts stay. If each new one displaced an old one, none would last the epoch that it must."""
-        start = PAGE + (ghost[0] & self._mask) * PAGE + _GHOSTS
-        slots = pread(self.file.fd, PAGE - _GHOSTS, start).ljust(PAGE - _GHOSTS, b"\0")
-        at = _position(slots, ghost[0])
+        start = self._bucket_of(ghost.short_key) + _GHOSTS
+        cells = self._disk.pread(self.file.fd, BUCKET - _GHOSTS, start).ljust(BUCKET - _GHOSTS, b"\0")
+        at = _position(cells, ghost.short_key)
         if at < 0:
-            times = (fields[-1] for fields in _SLOT.iter_unpack(slots))
-            at = next((n * SLOT for n, when in enumerate(times) if not outdated < when <= ghost[-1]), -1)
+            others = (Entry(*fields) for fields in _CELL.iter_unpack(cells))
+            free = (number for number, other in enumerate(others) if not outdated < other.used <= ghost.used)
+            at = next(free, -1) * CELL
         if at >= 0:
-            pwrite(self.file.fd, _SLOT.pack(*ghost), start + at)
+            self._disk.pwrite(self.file.fd, _CELL.pack(*_cell_fields(ghost)), start + at)
 
-    def remove(self, old: Entry) -> None:
-        """Remove an entry, unless it has been replaced since it was found."""
-        start = PAGE + (old.key & self._mask) * PAGE
-        page = pread(self.file.fd, PAGE, start)
-        at = _position(page, old.key)
-        if at >= 0 and _SLOT.unpack_from(page, at)[:5] == old[:5]:
-            pwrite(self.file.fd, _FREE, start + at)
+    def free(self, cell: int) -> None:
+        self._disk.pwrite(self.file.fd, _FREE, cell)
 
     def double(self, header: Header) -> None:
         """Append a copy of the table. Each entry is then in its new bucket, and its other copy is dropped lazily."""
-        size = header.buckets * PAGE
+        size = header.buckets * BUCKET
         for done in range(0, size, _COPY_STEP):
             length = min(_COPY_STEP, size - done)
-            pwrite(self.file.fd, pread(self.file.fd, length, PAGE + done).ljust(length, b"\0"), PAGE + size + done)
+            buckets = self._disk.pread(self.file.fd, length, BUCKET + done).ljust(length, b"\0")
+            self._disk.pwrite(self.file.fd, buckets, BUCKET + size + done)
         header.buckets *= 2
         self.write_header(header)
 
 
-def _position(page: bytes, key: int) -> int:
-    """Searching only each key's top byte is ten times as quick as searching the page."""
-    needle, tops = key.to_bytes(8, "little"), page[7::SLOT]
+def power_of_two_within(number: int) -> int:
+    return 1 << number.bit_length() - 1 if number > 0 else 0
+
+
+def _position(cells: bytes, short_key: int) -> int:
+    """-1 if it is not there. Searching only each key's top byte is ten times as quick as searching all bytes."""
+    needle = short_key.to_bytes(8, "little")
+    tops = cells[7::CELL]
     number = tops.find(needle[7])
-    while number >= 0 and not page.startswith(needle, number * SLOT):
+    while number >= 0 and not cells.startswith(needle, number * CELL):
         number = tops.find(needle[7], number + 1)
-    return number * SLOT if 0 <= number < len(page) // SLOT else -1
+    return number * CELL if 0 <= number < len(cells) // CELL else -1

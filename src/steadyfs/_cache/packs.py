@@ -4,70 +4,83 @@ import contextlib
 import os
 import re
 
-from cachetools import FIFOCache
-
 from .._base.descriptor import Descriptor
-from .._base.system import descriptor_limit, scandir, stat
+from .._base.system import descriptor_limit
 from .._base.threads import new_lock
+from .disk import Disk
 
 _NAME = re.compile(r"pack-([0-9a-f]{8})")
 
 
 class Packs:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, disk: Disk) -> None:
         self._folder = folder
-        self._open: FIFOCache[int, Descriptor] = FIFOCache(max(4, min(512, descriptor_limit() // 8)))
+        self._disk = disk
+        self._readable: dict[int, Descriptor] = {}  # the oldest first
+        self._most_open = max(4, min(512, descriptor_limit() // 8))
+        self._writable: dict[int, Descriptor] = {}  # the last one only
         self._lock = new_lock(self)
-        self._opened_more = False
+        self._has_opened_more = False
 
-    def path(self, pack: int) -> str:
-        return os.path.join(self._folder, f"pack-{pack:08x}")
-
-    def get(self, pack: int) -> Descriptor:
-        try:
-            return self._open[pack]
-        except KeyError:
-            file = Descriptor(self.path(pack))
+    def for_reading(self, pack: int) -> Descriptor:
+        """Opening a file for writing would wait on a disk that is frozen."""
+        file = self._readable.get(pack)
+        if file is None:
+            file = self._disk.open(self._path(pack), os.O_RDONLY)
             with self._lock:
-                self._open[pack], self._opened_more = file, True
-            return file
+                self._readable[pack] = file
+                self._has_opened_more = True
+                if len(self._readable) > self._most_open:
+                    del self._readable[next(iter(self._readable))]
+        return file
+
+    def for_writing(self, pack: int) -> Descriptor:
+        file = self._writable.get(pack)
+        if file is None:
+            file = self._disk.open(self._path(pack), os.O_RDWR)
+            self._writable = {pack: file}
+        return file
 
     def close_removed(self) -> None:
         """Let go of the packs that other processes have evicted, so that new ones do not add to them."""
-        if self._opened_more:
-            self._opened_more, present = False, self.numbers()
+        if self._has_opened_more:
+            self._has_opened_more = False
+            present = self.numbers()
             with self._lock:
-                for pack in set(self._open) - present:
-                    del self._open[pack]
+                self._readable = {pack: file for pack, file in self._readable.items() if pack in present}
 
     def create(self) -> int:
         """Numbers are random, so that an old entry never points into a new pack."""
         while True:
             pack = int.from_bytes(os.urandom(4)) or 1
             with contextlib.suppress(FileExistsError):
-                Descriptor(self.path(pack), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                self._writable = {pack: self._disk.open(self._path(pack), os.O_RDWR | os.O_CREAT | os.O_EXCL)}
                 return pack
 
     def remove(self, pack: int) -> None:
         with self._lock:
-            self._open.pop(pack, None)
+            self._readable.pop(pack, None)
+            self._writable.pop(pack, None)
         with contextlib.suppress(FileNotFoundError):
-            os.truncate(self.path(pack), 0)  # frees the space even while other processes have it open
+            self._disk.truncate(self._path(pack), 0)  # frees the space even while other processes have it open
             with contextlib.suppress(PermissionError):  # Windows, until they have closed it
-                os.unlink(self.path(pack))
+                self._disk.unlink(self._path(pack))
 
     def shorten(self, pack: int, size: int) -> None:
         with contextlib.suppress(FileNotFoundError):
-            if stat(self.path(pack)).st_size > size:
-                os.truncate(self.path(pack), size)
+            if self._disk.stat(self._path(pack)).st_size > size:
+                self._disk.truncate(self._path(pack), size)
 
     def numbers(self) -> set[int]:
-        with scandir(self._folder) as entries:
-            return {int(found[1], 16) for entry in entries if (found := _NAME.fullmatch(entry.name))}
+        matches = map(_NAME.fullmatch, self._disk.names_in(self._folder))
+        return {int(match[1], 16) for match in matches if match}
 
     def stats(self) -> dict[int, os.stat_result]:
         found = {}
         for pack in self.numbers():
             with contextlib.suppress(FileNotFoundError):
-                found[pack] = stat(self.path(pack))
+                found[pack] = self._disk.stat(self._path(pack))
         return found
+
+    def _path(self, pack: int) -> str:
+        return os.path.join(self._folder, f"pack-{pack:08x}")

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import space
-from .index import Entry
+from . import eviction
+from .entry import Entry, short_key
 from .names import key_of, path_of
 from .store import NOT_THE_DISKS_FAULT, Store
 
@@ -21,7 +21,9 @@ class Findings:
 
 def verify(store: Store) -> Findings:
     """Read every entry. Drop the damaged ones, and the packs that hold none."""
-    findings, packs, good = Findings(), store.packs.stats(), Counter[int]()
+    findings = Findings()
+    packs = store.packs.stats()
+    good = Counter[int]()  # entries, by pack
     for entry in store.index.entries():
         with contextlib.suppress(FileNotFoundError):  # evicted
             if _is_sound(store, entry):
@@ -32,8 +34,8 @@ def verify(store: Store) -> Findings:
                 findings.damaged += 1
                 store.remove(entry)
     with store.index:
-        current = store.header().pack
-    unused = [pack for pack, found in packs.items() if not good[pack] and not space.is_being_written(found)]
+        current = store.header().open_pack
+    unused = [pack for pack, found in packs.items() if not good[pack] and not eviction.is_being_written(store, found)]
     findings.leftovers = len([pack for pack in unused if pack != current or packs[pack].st_size])
     store.remove_packs(unused)
     return findings
@@ -41,7 +43,9 @@ def verify(store: Store) -> Findings:
 
 def clear(store: Store, matches: Callable[[str], bool] | None = None) -> Findings:
     """Remove every entry, or those whose path or URL `matches`."""
-    removed, touched, packs = Findings(), set(), store.packs.numbers()
+    removed = Findings()
+    touched = set()
+    packs = store.packs.numbers()
     for entry in store.index.entries():
         with contextlib.suppress(FileNotFoundError):
             if entry.pack in packs and (matches is None or matches(path_of(store.name(entry)))):
@@ -54,14 +58,14 @@ def clear(store: Store, matches: Callable[[str], bool] | None = None) -> Finding
         store.remove_packs(list(packs))
         store.empty_index()
     else:
-        space.rewrite(store, dict.fromkeys(touched, 0), lambda entry: True)
+        eviction.rewrite(store, dict.fromkeys(touched, 0), lambda entry: True)
     return removed
 
 
 def _is_sound(store: Store, entry: Entry) -> bool:
     try:
         key = key_of(store.name(entry))
-        return store.load(key, entry) is not None and key % 2**64 == entry.key
+        return store.load(key, entry) is not None and short_key(key) == entry.short_key
     except FileNotFoundError:
         raise
     except OSError as error:

@@ -4,39 +4,47 @@ import dataclasses
 import glob
 import os
 from collections.abc import Callable
+from functools import partial
 
 import click
 
 from .._base.text import is_url, redact
 from .._cache import upkeep
 from .._cache.store import Store
-from .._read import process
-from .._read.routes import absolute, is_below, unwrap
+from .._read.routing import absolute, is_below, unwrap
 from .._read.walk import glob_matcher
+from .._runtime import current_runtime
 from . import output
 from .output import counted
 
 
 def existing_store() -> Store | None:
-    owner = process.current()
-    folder = owner.cache.folder
-    return Store(folder, owner.cache_settings) if folder and os.path.isdir(folder) else None
+    runtime = current_runtime()
+    folder = runtime.cache.folder
+    if not (folder and os.path.isdir(folder)):
+        return None
+    try:
+        return runtime.guard.run_detached(
+            partial(Store, folder, runtime.location.settings, runtime.guard.disk, runtime.clock)
+        )
+    except TimeoutError as error:
+        raise TimeoutError(error.errno, "The cache's disk is not answering", folder) from None
 
 
 @click.command(epilog="\b\nExample:\n  steadyfs verify --json\n\nExit status: 0 sound, 1 damaged entries were dropped.")
 @output.json_option
 def verify(as_json: bool) -> int:
     """Check every entry of the cache, and drop bad ones and leftovers."""
-    owner = process.current()
+    runtime = current_runtime()
     store = existing_store()
     found = upkeep.Findings()
     if store:
         found = upkeep.verify(store)
-        found.leftovers += owner.loans.sweep()
+        found.leftovers += runtime.temp_files.sweep()
     if as_json:
-        output.say_json({"cache_folder": owner.cache.folder, **dataclasses.asdict(found)})
+        output.say_json({"cache_folder": runtime.cache.folder, **dataclasses.asdict(found)})
     else:
-        output.say(f"Cache: {owner.cache.folder}")
+        output.say(f"Cache: {runtime.cache.folder}")
         output.say(f"Sound: {counted(found.entries, 'entry', 'entries')} ({output.size(found.bytes)})")
         damaged = counted(found.damaged, "damaged entry", "damaged entries")
         output.say(f"Dropped: {damaged}, {counted(found.leftovers, 'leftover')}")
@@ -48,7 +56,7 @@ def verify(as_json: bool) -> int:
 @output.json_option
 def clear(paths: tuple[str, ...], as_json: bool) -> None:
     """Remove the cached copies of all files, or of those below PATHS, which may be globs. Running jobs go on."""
-    owner = process.current()
+    runtime = current_runtime()
     store = existing_store()
     if "" in paths:
         raise click.UsageError("an empty path; to clear everything, give none")
@@ -56,12 +64,12 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
     removed = upkeep.Findings()
     if store:
         removed = upkeep.clear(store, matches)
-        owner.loans.sweep()
+        runtime.temp_files.sweep()
     if as_json:
-        output.say_json({"cache_folder": owner.cache.folder, "entries": removed.entries, "bytes": removed.bytes})
+        output.say_json({"cache_folder": runtime.cache.folder, "entries": removed.entries, "bytes": removed.bytes})
     else:
         entries = counted(removed.entries, "entry", "entries")
-        output.say(f"Removed {entries} ({output.size(removed.bytes)}) from {owner.cache.folder}")
+        output.say(f"Removed {entries} ({output.size(removed.bytes)}) from {runtime.cache.folder}")
 
 
 def _matcher(paths: tuple[str, ...]) -> Callable[[str], bool]:
@@ -81,7 +89,7 @@ def _entry_name(path: str) -> str:
     path = unwrap(path)
     if is_url(path):
         return redact(path).removesuffix("/")
-    return process.current().table.resolve(absolute(path)).path
+    return current_runtime().table.resolve(absolute(path)).path
 
 
 def _forms(path: str) -> set[str]:

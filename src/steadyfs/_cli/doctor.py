@@ -20,11 +20,13 @@ from .._base.settings import Table
 from .._base.system import descriptor_limit
 from .._base.text import is_url, redact, span
 from .._base.threads import start_thread
-from .._cache.place import ends_with_job
+from .._cache.location import ends_with_job
 from .._prewarm import select
-from .._read import process, stream, tree
-from .._read.routes import Target, absolute, spelled_in_full, unwrap
+from .._read.metadata import Metadata, ProbeItem
+from .._read.routing import Target, absolute, spelled_in_full, unwrap
+from .._runtime import current_runtime
 from .._source.faults import failure
+from .._stream import as_raw_file
 from . import output
 from .output import say
 from .status import cache_report
@@ -46,19 +48,19 @@ Report = dict[str, Any]
 @output.json_option
 def doctor(path: str, as_json: bool) -> int:
     """Explain how PATH is read, measure it, and give advice."""
-    owner, path = process.current(), unwrap(path)
-    report: Report = {"path": redact(path), "config_file": owner.settings.file}
+    runtime, path = current_runtime(), unwrap(path)
+    report: Report = {"path": redact(path), "config_file": runtime.settings.file}
     if is_url(path):
         report["mount"] = {"type": path.partition(":")[0], "remote": True}
-        table = owner.router.table_for(redact(path))
+        table = runtime.router.table_for(redact(path))
     else:
-        resolved, mount, _ = owner.table.resolve(absolute(path))
+        resolved, mount, _ = runtime.table.resolve(absolute(path))
         report["mount"] = {"point": mount.point, "type": mount.kind, "source": redact(mount.source)}
         report["mount"] |= {"options": mount.options, "remote": mount.remote}
         report["mount"] |= {"anonymous": mount.anonymous, "decrypts": mount.decrypts}
-        table = owner.router.table_for(resolved, os.path.abspath(path))
-    report["settings"] = _settings(Policy(), table) | _settings(CacheSettings(), owner.settings.cache, "cache.")
-    report["mounts_in_config"] = [redact(prefix) for prefix in owner.settings.mounts]
+        table = runtime.router.table_for(resolved, os.path.abspath(path))
+    report["settings"] = _settings(Policy(), table) | _settings(CacheSettings(), runtime.settings.cache, "cache.")
+    report["mounts_in_config"] = [redact(prefix) for prefix in runtime.settings.mounts]
     report["source"] = _measured(path)
     report["cache"] = _cache_disk()
     memory = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
@@ -104,24 +106,25 @@ def _measured(path: str) -> Report:
     while thread.is_alive() and time.monotonic() - steps[-1] < _SILENCE:
         thread.join(0.05)
     result = found | ({"error": f"no answer within {span(_SILENCE)}", "silent": True} if thread.is_alive() else {})
-    if retries := process.current().job.totals()["retries"]:
-        source = process.current().router.locate(path).route.source
+    if retries := current_runtime().job.totals()["retries"]:
+        source = current_runtime().router.locate(path).route.source
         result |= {"retries": retries, "last_errno": source.health.last_errno if source else errno.EIO}
     return result
 
 
 def _measure(path: str) -> Iterator[Report]:
-    locate = process.current().router.locate
-    target = locate(path)
-    is_folder = tree.info(target)["type"] == "directory"
+    runtime = current_runtime()
+    metadata = Metadata(runtime.reader)
+    target = metadata.locate(path)
+    is_folder = metadata.info(path)["type"] == "directory"
     yield {}
-    if source := target.route.source:
+    if target.route.source:
         trips: list[float] = []
         began = time.monotonic()
         while len(trips) < 20 and time.monotonic() - began < _MEASURE_FOR:
             start = time.monotonic()
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                source.run(target.call(source.backend.probe))
+                metadata.ask(ProbeItem(target))
             trips.append(time.monotonic() - start)
             yield {"latency_ms": statistics.median(trips) * 1000}
     began = time.monotonic()
@@ -136,7 +139,7 @@ def _measure(path: str) -> Iterator[Report]:
     for file in itertools.islice(files, 200):
         with contextlib.suppress(PermissionError, FileNotFoundError):
             start = time.monotonic()
-            with stream.open_raw(_uncached(locate(file))) as raw:
+            with as_raw_file(runtime.files.open(_uncached(metadata.locate(file)))) as raw:
                 while seconds < _MEASURE_FOR and (chunk := raw.read(4 << 20)):
                     total, seconds, start = total + len(chunk), seconds + time.monotonic() - start, time.monotonic()
                     yield {
@@ -150,29 +153,30 @@ def _measure(path: str) -> Iterator[Report]:
 
 
 def _uncached(target: Target) -> Target:
-    return target._replace(route=dataclasses.replace(target.route, cached=False))
+    return dataclasses.replace(target, route=dataclasses.replace(target.route, cached=False))
 
 
 def _cache_disk() -> Report:
-    owner = process.current()
-    if (folder := owner.cache.folder) is None:
-        return {"folder": None, "suitable": False, "problem": owner.place.problem}
-    path, mount, _ = owner.table.resolve(folder)
+    runtime = current_runtime()
+    if (folder := runtime.cache.folder) is None:
+        return {"folder": None, "suitable": False, "problem": runtime.location.problem}
+    path, mount, _ = runtime.table.resolve(folder)
     report: Report = {"folder": folder, "type": mount.kind, "ends_with_job": ends_with_job(folder)}
-    report["passed_over"] = owner.place.problem
+    report["passed_over"] = runtime.location.problem
     while not os.path.exists(path):
         path = os.path.dirname(path)
-    disk, floor = shutil.disk_usage(path), owner.cache_settings.min_free
+    disk, floor = shutil.disk_usage(path), runtime.location.settings.min_free
+    with contextlib.suppress(OSError):
+        report |= cache_report()
     problems = {
+        "its disk is not answering": runtime.cache.is_stalled,
         "it is in memory, which it takes from the job": mount.in_memory,
         "it cannot be written": not os.path.isdir(path) or not os.access(path, os.W_OK),
         "its disk has less free space than min_free": disk.free
         <= (floor if isinstance(floor, int) else floor * disk.total),
-        owner.cache_settings.doubt(): True,
+        runtime.location.settings.doubt(): True,
     }
     problem = next((text for text, found in problems.items() if found), None)
-    with contextlib.suppress(OSError):
-        report |= cache_report()
     return report | {"free": disk.free, "suitable": problem is None, "problem": problem}
 
 

@@ -12,13 +12,11 @@ import click
 
 from .. import _prewarm
 from .._base.text import redact, span
-from .._cache.place import ends_with_job
+from .._cache.location import ends_with_job
 from .._files import open as open_file
-from .._prewarm import helpers
 from .._prewarm.lists import PathList
 from .._prewarm.report import Report
-from .._prewarm.run import count_lanes
-from .._read.routes import spelled_in_full
+from .._read.routing import spelled_in_full
 from . import output
 from .output import counted, say
 
@@ -66,7 +64,6 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
     _check_usage(paths, lists, roots, columns)
     root = roots[0] if roots else None
     with contextlib.ExitStack() as stack:
-        stack.enter_context(helpers.forked(count_lanes(options["jobs"], options["rate"]) - 1))
         readers = []
         for name, column in itertools.product(lists, columns or [None]):
             listing = sys.stdin.buffer if name == "-" else stack.enter_context(open_file(name))

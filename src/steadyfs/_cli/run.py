@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from .._base import handover
+from .._runtime import current_runtime
 from . import output
 
 _EXAMPLES = """\b
@@ -55,7 +55,7 @@ def _environment(roots: list[str]) -> dict[str, str]:
     environment = {**os.environ, "STEADYFS_ROOTS": json.dumps(roots)}
     boot = str(Path(__file__).parent.parent / "_install" / "boot")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
-    if file := handover.values["settings"].file:  # also for processes that start in another folder
+    if file := current_runtime().settings.file:  # also for processes that start in another folder
         environment["STEADYFS_CONFIG"] = file
     return environment
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import click
 
-from .._base import board
+from .._base import mount_stats
 from .._base.text import span
-from .._read import process
-from .._source import slots
-from .._source.health import DOWN_SINCE
+from .._runtime import current_runtime
+from .._source import limiter
 from . import output
 from .cache import existing_store
 
@@ -45,7 +44,7 @@ def _start_screen() -> None:
 
 
 def cache_report() -> dict[str, Any]:
-    folder = process.current().cache.folder
+    folder = current_runtime().cache.folder
     store = existing_store()
     if store is None:
         return {"folder": folder, "size": 0}
@@ -56,15 +55,15 @@ def cache_report() -> dict[str, Any]:
 
 
 def _mounts() -> list[dict[str, Any]]:
-    job = process.current().job
-    boards = defaultdict(list)
+    job = current_runtime().job
+    by_mount = defaultdict(list)
     for name in job.running():
-        for mount, found in job.boards(name).items():
-            boards[mount].append(found)
+        for mount, found in job.mounts_of(name).items():
+            by_mount[mount].append(found)
     reports = []
-    for mount, group in boards.items():
-        totals = board.add_up(group)
-        down_since = min(filter(None, (found.state[DOWN_SINCE] for found in group)), default=0)
+    for mount, group in by_mount.items():
+        totals = mount_stats.add_up(group)
+        down_since = min(filter(None, (found.health.down_since for found in group)), default=0)
         reads = totals["hits"] + totals["misses"]
         reports.append(
             {
@@ -73,7 +72,7 @@ def _mounts() -> list[dict[str, Any]]:
                 "down_seconds": time.monotonic() - down_since if down_since else 0,
                 "jobs": len(group),
                 "hit_rate": totals["hits"] / reads if reads else None,
-                "open_files": slots.open_files(job.slots(mount, slots.SIZE)),
+                "open_files": limiter.open_files(job.limiter_file(mount, limiter.SIZE)),
                 **totals,
             }
         )

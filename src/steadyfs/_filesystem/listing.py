@@ -10,13 +10,12 @@ from typing import Any
 
 from .._base.errors import SourceUnavailableError
 from .._base.text import printable
-from .._read import tree
+from .._read.metadata import Info, join
 from .._read.walk import Folder, Walker
 from .._source import faults
-from .._source.backend import Item
+from .._source.backend import Child
 from .paths import PathMethods
 
-Info = dict[str, Any]
 #: fsspec's type for each path, or None where it has not been asked for.
 Kinds = dict[str, str | None]
 
@@ -24,7 +23,7 @@ Kinds = dict[str, str | None]
 class ListingMethods(PathMethods):
     def info(self, path: Any, **kwargs: Any) -> Info:
         path = self._normalize(path)
-        return _public_info(path, tree.info(self._locate(path)))
+        return _public_info(path, self._metadata().info(path))
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
         return self._kind(path) is not None
@@ -36,8 +35,8 @@ class ListingMethods(PathMethods):
         return self._kind(path) == "file"
 
     def sizes(self, paths: Iterable[Any]) -> list[int]:
-        asked = tree.ahead(map(self._normalize, paths), self._ask_info)
-        return [pending.result()["size"] for _, pending in asked]
+        asked = self._metadata().infos(map(self._normalize, paths))
+        return [task.result().value["size"] for _, task in asked]
 
     def modified(self, path: Any) -> datetime:
         info = self.info(path)
@@ -49,16 +48,16 @@ class ListingMethods(PathMethods):
     def ls(self, path: Any, detail: bool = False, **kwargs: Any) -> list[Any]:
         path = self._normalize(path)
         try:
-            listing = tree.ask_listing(self._locate(path)).result()
+            listing = self._metadata().listing(path).result().value
         except OSError as error:
             if not faults.is_missing(error):  # as SFTP, too, says of a file that is listed
                 raise
             info = self.info(path)
             return [info if detail else path]
         if not detail:
-            return sorted(tree.join(path, item.name) for items in listing.chunks() for item in items)
-        items = sorted(tree.complete(path, listing, self._locate, with_info=True))
-        return [_item_info(tree.join(path, item.name), item) for item in items]
+            return sorted(join(path, child.name) for children in listing.chunks() for child in children)
+        children = sorted(self._metadata().complete(path, listing, with_info=True))
+        return [_child_info(join(path, child.name), child) for child in children]
 
     def find(
         self, path: Any, maxdepth: int | None = None, withdirs: bool = False, detail: bool = False, **kwargs: Any
@@ -68,9 +67,9 @@ class ListingMethods(PathMethods):
 
         path = self._normalize(path)
         walker = self._walker(maxdepth, kwargs.get("on_error"), with_info=detail and kwargs.get("with_sizes", True))
-        found = {name: _item_info(name, item) for name, item in walker.by_level(path) if is_wanted(item.kind)}
+        found = {name: _child_info(name, child) for name, child in walker.by_level(path) if is_wanted(child.kind)}
         if withdirs or not found:
-            top = tree.or_missing(self._ask_info(path))
+            top = self._metadata().info_if_there(path)
             if top and is_wanted(top["type"]):
                 found[path] = _public_info(path, top)
         return dict(sorted(found.items())) if detail else sorted(found)
@@ -117,15 +116,12 @@ class ListingMethods(PathMethods):
         return _kinds(self.find(path, maxdepth, withdirs=True, detail=True, with_sizes=False))
 
     def _kind(self, path: Any) -> str | None:
-        found = tree.or_missing(self._ask_info(self._normalize(path)))
+        found = self._metadata().info_if_there(self._normalize(path))
         return str(found["type"]) if found else None
-
-    def _ask_info(self, path: str) -> tree.Pending:
-        return tree.ask_info(self._locate(path))
 
     def _walker(self, maxdepth: int | None, on_error: Any, with_info: bool) -> Walker:
         handler = functools.partial(_handle_listing_error, on_error)
-        return Walker(self._locate, handler, maxdepth=maxdepth, with_info=with_info)
+        return Walker(self._metadata(), handler, maxdepth=maxdepth, with_info=with_info)
 
 
 def _handle_listing_error(on_error: Any, folder: str, error: OSError) -> None:
@@ -140,7 +136,7 @@ def _handle_listing_error(on_error: Any, folder: str, error: OSError) -> None:
 
 def _walk_results(folders: Iterator[Folder], detail: bool) -> Iterator[tuple[str, Any, Any]]:
     for folder in folders:
-        files = [name for name, item in folder.items.items() if item.kind != "directory"]
+        files = [name for name, child in folder.children.items() if child.kind != "directory"]
         if detail:
             subfolders = _infos(folder, folder.subfolders)
             yield folder.path, subfolders, _infos(folder, files)
@@ -150,7 +146,7 @@ def _walk_results(folders: Iterator[Folder], detail: bool) -> Iterator[tuple[str
 
 
 def _infos(folder: Folder, names: list[str]) -> dict[str, Info]:
-    return {name: _item_info(tree.join(folder.path, name), folder.items[name]) for name in names}
+    return {name: _child_info(join(folder.path, name), folder.children[name]) for name in names}
 
 
 def _kinds(infos: dict[str, Info]) -> Kinds:
@@ -163,5 +159,5 @@ def _public_info(path: str, info: Info) -> Info:
     return public
 
 
-def _item_info(path: str, item: Item) -> Info:
-    return _public_info(path, {"size": None, **(item.info or {}), "type": item.kind, "islink": bool(item.link)})
+def _child_info(path: str, child: Child) -> Info:
+    return _public_info(path, {"size": None, **(child.info or {}), "type": child.kind, "islink": bool(child.link)})

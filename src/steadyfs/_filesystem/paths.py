@@ -7,8 +7,9 @@ import fsspec
 from fsspec.implementations.chained import ChainedFileSystem
 
 from .._base.text import is_url
-from .._read import process
-from .._read.routes import Target, spelled_in_full, unwrap
+from .._read.metadata import Metadata
+from .._read.routing import Target, spelled_in_full, unwrap
+from .._runtime import current_runtime
 
 
 class PathMethods(ChainedFileSystem):  # type: ignore[misc]
@@ -50,7 +51,10 @@ class PathMethods(ChainedFileSystem):  # type: ignore[misc]
     def _locate(self, path: str) -> Target:
         if self._inner_protocol and not is_url(path):
             path = self._url_prefix + path
-        return process.current().router.locate(path, self._options or None)
+        return current_runtime().router.locate(path, self._options or None)
+
+    def _metadata(self) -> Metadata:
+        return Metadata(current_runtime().reader, self._locate)
 
 
 def _authority(host: str, port: int | None) -> str:

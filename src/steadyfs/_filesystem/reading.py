@@ -2,26 +2,18 @@
 
 import contextlib
 import io
-import os
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._base.errors import SourceUnavailableError
-from .._read import process, stream
-from .._read.blocks import MOST_AHEAD, Blocks
-from .._read.routes import Target
+from .._read.routing import Target
+from .._runtime import current_runtime
+from .._source.backend import Span
+from .._stream import as_raw_file
 from .listing import ListingMethods
 
 _HINTS_AT_ONCE = 256
-_RANGES_AHEAD = 4 * MOST_AHEAD
-
-
-class _Range(NamedTuple):
-    """Bytes of a file, both ends within it."""
-
-    start: int
-    end: int
 
 
 class _File(io.BufferedReader):
@@ -45,7 +37,7 @@ class ReadingMethods(ListingMethods):
     def cat_file(self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
         target = self._locate(self._normalize(path))
         if start is None and end is None:
-            return stream.read_all(process.current(), target)
+            return current_runtime().files.read_all(target)
         return _read_slices(target, [slice(start, end)])[0]
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any) -> Any:
@@ -84,11 +76,11 @@ class ReadingMethods(ListingMethods):
         return [parts[path] if isinstance(parts[path], Exception) else next(parts[path]) for path in paths]
 
     def _open_for_reading(self, path: str) -> _File:
-        raw = stream.open_raw(self._locate(path))
-        file = _File(raw)
+        content = current_runtime().files.open(self._locate(path))
+        file = _File(as_raw_file(content))
         file.fs = self
         file.path = path
-        file.size = raw.size if isinstance(raw, stream.Stream) else os.fstat(raw.fileno()).st_size
+        file.size = content.size
         return file
 
     def _read_each(
@@ -111,7 +103,7 @@ class ReadingMethods(ListingMethods):
     @contextlib.contextmanager
     def _reading_ahead(self, paths: list[str]) -> Iterator[Iterator[str]]:
         """The paths in turn, while the coming files are fetched."""
-        ahead = process.current().reader.ahead
+        ahead = current_runtime().files.read_ahead
         hinted: deque[list[Target]] = deque(maxlen=2)  # the batch that is being read, and the next
 
         def hint(start: int) -> None:
@@ -129,7 +121,7 @@ class ReadingMethods(ListingMethods):
         try:
             yield in_turn()
         finally:
-            ahead.drop(target.name for targets in hinted for target in targets)
+            ahead.drop(target.cache_name for targets in hinted for target in targets)
 
 
 def _is_pattern(name: str) -> bool:
@@ -138,32 +130,7 @@ def _is_pattern(name: str) -> bool:
 
 
 def _read_slices(target: Target, slices: list[slice]) -> list[bytes]:
-    content = stream.fetch(process.current(), target)
-    if isinstance(content, bytes):
-        return [content[part] for part in slices]
-    with contextlib.closing(content):
-        if isinstance(content, Blocks):
-            return _read_from_blocks(content, _ranges(slices, content.size))
-        file = io.BufferedReader(content)
-        parts = []
-        for start, end in _ranges(slices, os.fstat(file.fileno()).st_size):
-            file.seek(start)
-            parts.append(file.read(max(end - start, 0)))
-        return parts
-
-
-def _ranges(slices: list[slice], size: int) -> list[_Range]:
-    bounds = (part.indices(size) for part in slices)
-    return [_Range(start, end) for start, end, _ in bounds]
-
-
-def _read_from_blocks(blocks: Blocks, ranges: list[_Range]) -> list[bytes]:
-    """In the order of the file, while the blocks of the coming ranges are fetched."""
-    ordered = sorted(set(ranges))
-    parts = {}
-    for following, current in enumerate(ordered, 1):
-        coming_blocks: list[int] = []
-        for coming in ordered[following : following + _RANGES_AHEAD]:
-            coming_blocks += blocks.covering(coming.start, coming.end)[:MOST_AHEAD]
-        parts[current] = stream.read_range(blocks, current.start, current.end, list(dict.fromkeys(coming_blocks)))
-    return [parts[wanted] for wanted in ranges]
+    with contextlib.closing(current_runtime().files.open(target)) as content:
+        size = content.size
+        bounds = (part.indices(size) for part in slices)
+        return content.read_spans([Span(start, end) for start, end, _ in bounds])

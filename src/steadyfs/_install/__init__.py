@@ -2,11 +2,11 @@
 
 import os
 
-from .._base import handover
+from .._base import inherited
 from .._base.errors import ConfigError
 from .._base.text import is_url, printable
-from .._read import process
-from .._read.routes import AnyPath
+from .._read.routing import AnyPath
+from .._runtime import current_runtime
 from .patches import Patches
 
 _patches: Patches | None = None
@@ -17,14 +17,15 @@ def install(*roots: AnyPath) -> None:
 
     Without `roots`, they are the folders that the settings name under `mounts`. A second call adds to the first.
     """
-    handover.values["roots"] = list(dict.fromkeys([*handover.values.get("roots", []), *checked_roots(*roots)]))
-    handover.values["resume"] = resume  # unpickling this makes a spawned worker import the module
+    state = inherited.state
+    state.roots = list(dict.fromkeys([*(state.roots or []), *checked_roots(*roots)]))
+    state.installer = resume
     resume()
 
 
 def uninstall() -> None:
     """Restore everything that `install` replaced."""
-    handover.values.pop("roots", None)
+    inherited.state.roots = None
     resume()
 
 
@@ -33,7 +34,7 @@ def checked_roots(*roots: AnyPath) -> list[str]:
     for name in names:
         if is_url(name) or not name:
             raise ConfigError(f"A root must be a folder, not '{printable(name)}'. For URLs, use steadyfs.open.")
-    configured = [prefix for prefix in process.current().settings.mounts if not is_url(prefix)]
+    configured = [prefix for prefix in current_runtime().settings.mounts if not is_url(prefix)]
     if not names and not configured:
         raise ConfigError('There are no roots: name the data folders, or list them in the config as [mounts."/data"].')
     return [os.path.abspath(os.path.expanduser(name)) for name in names] or configured
@@ -43,7 +44,7 @@ def resume() -> None:
     global _patches
     if _patches is not None:
         _patches.undo()
-    _patches = Patches(handover.values["roots"]) if "roots" in handover.values else None
+    _patches = Patches(inherited.state.roots) if inherited.state.roots else None
 
 
-handover.on_arrival.append(resume)
+inherited.on_adoption.append(resume)

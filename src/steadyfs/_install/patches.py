@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from . import in_place
-from .calls import Calls
 from .originals import home_for
 from .outages import answering, iterating, walking
 from .roots import Roots
+from .stand_ins import StandIns
 
 _LOADER_MODULE = "torch.utils.data.dataloader"
 
@@ -86,24 +86,20 @@ class Patches:
     def __init__(self, roots: list[str]) -> None:
         self._replaced: list[_Replaced] = []
         self._rebound: list[_Rebound] = []
+        self._finders: list[_WhenImported] = []
         self._roots = Roots(roots)
-        calls = Calls(self._roots)
-        self._patch_open(calls)
-        self._patch_os(calls)
+        stand_ins = StandIns(self._roots)
+        self._patch_open(stand_ins)
+        self._patch_os(stand_ins)
         self._patch_walks_and_globs()
         if sys.version_info >= (3, 14):
             self._patch_path_tests()
         self._rebind_globber()
+        self._when_imported(_LOADER_MODULE, self._patch_loader)
         self._rebind()
-        self._finder = _WhenImported(_LOADER_MODULE, self._patch_loader)
-        if _LOADER_MODULE in sys.modules:
-            self._patch_loader(sys.modules[_LOADER_MODULE])
-        else:
-            sys.meta_path.insert(0, self._finder)
 
     def undo(self) -> None:
-        if self._finder in sys.meta_path:
-            sys.meta_path.remove(self._finder)
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in self._finders]
         self._roots.clear()
         for owner, name, original, stand_in in reversed(self._replaced):
             if getattr(owner, name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
@@ -115,23 +111,31 @@ class Patches:
             if namespace.get(name) is stand_in:
                 namespace[name] = original
 
-    def _patch_open(self, calls: Calls) -> None:
+    def _when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
+        """Patch a module now if it has been imported, or else before anybody can take a name from it."""
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            self._finders.append(_WhenImported(name, patch))
+            sys.meta_path.insert(0, self._finders[-1])
+
+    def _patch_open(self, stand_ins: StandIns) -> None:
         is_wrapped = builtins.open is not io.open
-        self._replace(builtins, "open", calls.open)
+        self._replace(builtins, "open", stand_ins.open)
         if is_wrapped:  # the wrapper calls the real one, whose stand-in must not lead back to the wrapper
-            self._replace(io, "open", calls.open)
+            self._replace(io, "open", stand_ins.open)
         else:
             self._set(io, "open", builtins.open)
-        self._replace(Image, "open", calls.open_image)
+        self._replace(Image, "open", stand_ins.open_image)
 
-    def _patch_os(self, calls: Calls) -> None:
+    def _patch_os(self, stand_ins: StandIns) -> None:
         for name in ("stat", "lstat", "access", "listdir", "scandir"):
-            self._replace(os, name, getattr(calls, name))
+            self._replace(os, name, getattr(stand_ins, name))
         for name, (follow, kind) in _TESTS.items():
             original = getattr(os.path, name)
             # The stand-in is the faster way. The wrapper is for references that it cannot take the place of.
             plain = self._wrap_in_place(original, answering) if in_place.is_possible(original) else original
-            self._replace(os.path, name, functools.partial(calls.test, follow, kind), plain)
+            self._replace(os.path, name, functools.partial(stand_ins.test, follow, kind), plain)
         self._wrap(os.path, ["ismount"], answering)
 
     def _patch_walks_and_globs(self) -> None:

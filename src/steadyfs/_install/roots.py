@@ -10,8 +10,8 @@ from cachetools import FIFOCache
 
 from .._base.mounts import MountTable, link_target
 from .._base.text import is_url
-from .._read import process
-from .._read.routes import REMEMBER, Target, absolute
+from .._read.routing import REMEMBER, Target, absolute
+from .._runtime import current_runtime, is_own_call, mount_table
 
 
 class _Folder(NamedTuple):
@@ -27,7 +27,7 @@ class Roots:
     _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, roots: list[str]) -> None:
-        table = process.current().table
+        table = current_runtime().table
         self._roots = {os.path.normcase(folder) for root in roots for folder in (root, table.resolve(root).path)}
         self._prefixes = tuple(os.path.join(folder, "") for folder in self._roots)
         self._folders: FIFOCache[str, _Folder] = FIFOCache(1 << 15)
@@ -52,15 +52,15 @@ class Roots:
             except KeyError:
                 expires = 0
             if expires < monotonic():
-                if process.is_own_call():
+                if is_own_call():
                     return None
-                inside, local, roots, _ = self._look_at(parent, process.mount_table())
+                inside, local, roots, _ = self._look_at(parent, mount_table())
             linked = local and link_target(full) is not None
             if not (inside or linked or (roots and os.path.normcase(name) in roots)) or (linked and not follow):
                 return None
-            if process.is_own_call() or (linked and not self._hold(full, process.mount_table().resolve(full).path)):
+            if is_own_call() or (linked and not self._hold(full, mount_table().resolve(full).path)):
                 return None
-            target = process.current().router.locate(path)
+            target = current_runtime().router.locate(path)
         except (TypeError, ValueError, FileNotFoundError):  # a descriptor, or a mistake for the original to report
             return None
         return target if target.route.source else None

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 
 from .._base import options as parse
 from .._base.text import printable
-from .._read.routes import AnyPath, one_or_many
-from .lane import Options
+from .._read.routing import AnyPath, one_or_many
 from .report import Report
 from .run import Run
 from .select import Selection
+from .worker import Options
 
 
 def prewarm(

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from .._base.text import printable
-from .._read import process, tree
+from .._read.metadata import Metadata, or_missing
+from .._runtime import current_runtime
 from . import json_lists
 from .select import in_root
 from .tables import FILE_NAME, SEPARATORS, SUFFIX, Column, Gap, rows
@@ -214,12 +215,12 @@ class PathList:
     def _count(self, names: Iterable[str]) -> int:
         """How many of these exist."""
         names = list(names)
-        locate = process.current().router.locate
         self._exists |= {name: False for name in names if not name or "\0" in name}
         new = dict.fromkeys(name for name in names if name not in self._exists)
-        for name, pending in tree.ahead(new, lambda name: tree.ask_info(locate(in_root(name, self._root)))):
+        asked = Metadata(current_runtime().reader).infos(in_root(name, self._root) for name in new)
+        for name, (_, task) in zip(new, asked, strict=True):
             try:
-                self._exists[name] = tree.or_missing(pending) is not None
+                self._exists[name] = or_missing(task) is not None
             except PermissionError:
                 self._exists[name] = True
         return sum(self._exists[name] for name in names)

@@ -1,4 +1,4 @@
-"""Dealing paths out to the lanes while they are still being listed."""
+"""Dealing paths out to the workers while they are still being listed."""
 
 import dataclasses
 import pickle
@@ -9,31 +9,34 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from .._base import cores
+from .._base.system import usable_cores
 from .._base.text import is_url
 from .._base.threads import start_thread
-from .._read import process
-from .._read.routes import spelled_in_full
+from .._read.routing import spelled_in_full
+from .._runtime import current_runtime
 from .._source import urls
-from .._source.call import Cancelled
-from . import helpers
-from .lane import Lane, Options
+from .processes import run_in_subprocess
 from .report import Report
+from .worker import Options, Progress, Worker
 
 _BATCH = 128
 _MOST_BATCHES = 80_000  # ten million names, packed; listing waits beyond that
-_FILES_PER_HELPER = 1024  # fewer are done before a new process has started
-_MOST_LANES = 4
+_FILES_PER_PROCESS = 1024  # fewer are done before a new process has started
+_MOST_WORKERS = 4
 _REPORT_EVERY = 0.1
 
 
-def count_lanes(jobs: int | None, rate: object) -> int:
-    return 1 if rate else min(cores.count(), _MOST_LANES, max((jobs or 128) // 16, 1))
+class _Stopped(Exception):
+    """The run has ended early, and so must its workers."""
+
+
+def _count_workers(jobs: int | None, rate: object) -> int:
+    return 1 if rate else min(usable_cores(), _MOST_WORKERS, max((jobs or 128) // 16, 1))
 
 
 class Run:
     def __init__(self, options: Options, progress: Callable[[Report], None] | None) -> None:
-        self.report = Report(cache_folder=process.current().cache.folder)
+        self.report = Report(cache_folder=current_runtime().cache.folder)
         self._options = options
         self._progress = progress
         self._began = time.monotonic()
@@ -44,8 +47,8 @@ class Run:
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
         self._stopped = threading.Event()
-        self._can_send_options = process.current().settings.can_be_sent_whole()
-        self._lanes = count_lanes(options.jobs, options.rate)
+        self._can_send_options = current_runtime().settings.can_be_sent_whole()
+        self._workers = _count_workers(options.jobs, options.rate)
 
     def failed(self, path: str, error: OSError) -> None:
         with self._lock:
@@ -57,7 +60,7 @@ class Run:
             self._folders.append(path)
 
     def warm(self, paths: Iterable[str], below: Callable[[str], Iterable[str]]) -> None:
-        # Not on a lane's thread: whatever `progress` started would be bound to its core.
+        # Not on a worker's thread: whatever `progress` started would be bound to its core.
         reporter = self._progress and start_thread(self._report_progress, self._progress)
         try:
             self._pass(paths)
@@ -107,35 +110,39 @@ class Run:
         with self._lock:
             self.report.matched += len(batch)
             (self._batches if portable else self._own_batches).append(zlib.compress(pickle.dumps(batch), 1))
-        if not self._threads or (len(self._threads) < self._lanes and self._is_behind()):
-            self._threads.append(start_thread(self._run_lane, not self._threads))
+        if not self._threads or (len(self._threads) < self._workers and self._is_behind()):
+            self._threads.append(start_thread(self._run_worker, not self._threads))
         while len(self._batches) + len(self._own_batches) > _MOST_BATCHES and not self._errors:
             time.sleep(0.1)
 
     def _is_behind(self) -> bool:
-        return len(self._batches) * _BATCH >= (_BATCH if helpers.spares else _FILES_PER_HELPER) * len(self._threads)
+        return len(self._batches) * _BATCH >= _FILES_PER_PROCESS * len(self._threads)
 
-    def _run_lane(self, own: bool) -> None:
-        jobs = self._options.jobs and self._options.jobs // self._lanes
-        options, exchange = dataclasses.replace(self._options, jobs=jobs), partial(self._exchange, own)
+    def _run_worker(self, own: bool) -> None:
+        jobs = self._options.jobs and self._options.jobs // self._workers
+        options = dataclasses.replace(self._options, jobs=jobs)
+        exchange = partial(self._exchange, own)
         try:
-            Lane(options, exchange).run() if own else helpers.lend(options, exchange)
-        except Cancelled:
+            if own:
+                Worker(options, exchange).run()
+            else:
+                run_in_subprocess(options, exchange)
+        except _Stopped:
             pass
         except Exception as error:
             lost = ChildProcessError(f"A prewarm process ended early ({error!r}). Run it again to fetch the rest.")
             self._errors.append(error if own else lost)
 
-    def _exchange(self, own: bool, done: Report, folders: list[str], wanted: bool) -> list[str] | None:
+    def _exchange(self, own: bool, progress: Progress) -> list[str] | None:
         with self._lock:
             if self._stopped.is_set():
-                raise Cancelled
+                raise _Stopped
             listed = self.report.listed
-            self.report.add(done)
-            self.report.matched -= len(folders)
-            self._folders += folders
+            self.report.add(progress.report)
+            self.report.matched -= len(progress.folders)
+            self._folders += progress.folders
             batches = self._own_batches if own and self._own_batches else self._batches
-            if wanted and batches:
+            if progress.wants_more and batches:
                 paths: list[str] = pickle.loads(zlib.decompress(batches.popleft()))
                 return paths
             return None if listed else []

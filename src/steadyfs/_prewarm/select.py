@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from .._base.text import is_url
-from .._read import process, tree
-from .._read.routes import spelled_in_full
+from .._read.metadata import Metadata, join, or_missing
+from .._read.routing import spelled_in_full
 from .._read.walk import Glob, Walker
+from .._runtime import current_runtime
 from .._source import faults
 
 Failed = Callable[[str, OSError], None]
@@ -29,13 +30,13 @@ class Selection:
         self._root = root
         self._top = spelled_in_full(root)
         self._failed = failed
-        self._locate = process.current().router.locate
+        self._metadata = Metadata(current_runtime().reader)
 
     def named(self, names: Iterable[str]) -> Iterator[str]:
         """Folders, files and patterns. A name is a pattern only if nothing is called exactly that."""
-        for name, pending in tree.ahead(map(spelled_in_full, names), self._ask):
+        for name, task in self._metadata.infos(map(spelled_in_full, names)):
             try:
-                kind = pending.result()["type"]
+                kind = task.result().value["type"]
             except OSError as error:
                 if faults.is_missing(error) and glob.has_magic(name):
                     yield from self._matching(name, error)
@@ -65,10 +66,10 @@ class Selection:
         return self._below(folder, self._top or folder)
 
     def _folders_among(self, names: set[str]) -> Iterator[str]:
-        paths = [target.path for target in process.current().router.locate_all(names)]
-        for path, pending in tree.ahead(paths, self._ask):
+        paths = [target.path for target in current_runtime().router.locate_all(names)]
+        for path, task in self._metadata.infos(paths):
             try:
-                found = tree.or_missing(pending)
+                found = or_missing(task)
             except OSError as error:
                 self._failed(path, error)
                 continue
@@ -90,9 +91,6 @@ class Selection:
 
         return self._wanted(files_below(folder, self._failed, enter), top)
 
-    def _ask(self, path: str) -> tree.Pending:
-        return tree.ask_info(self._locate(path))
-
     def _wanted(self, paths: Iterable[str], top: str) -> Iterable[str]:
         if included := self._included:
             paths = (path for path in paths if included(path, top))
@@ -102,7 +100,7 @@ class Selection:
 
 
 def in_root(name: str, root: str | None) -> str:
-    return name if not root or is_url(name) or os.path.isabs(name) else tree.join(root, name)
+    return name if not root or is_url(name) or os.path.isabs(name) else join(root, name)
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str, str], bool] | None:
@@ -136,10 +134,10 @@ def _any_of(patterns: list[str]) -> re.Pattern[str]:
 
 def files_below(folder: str, failed: Failed, enter: Callable[[str, int], bool]) -> Iterator[str]:
     """`enter` is asked about each folder, with its depth."""
-    walker = Walker(process.current().router.locate, failed, enter=enter)
-    for path, item in walker.by_level(folder):
-        is_broken_link = item.link and item.info is None  # kept, so that it fails if it is wanted
-        if item.kind == "file" or is_broken_link:
+    walker = Walker(Metadata(current_runtime().reader), failed, enter=enter)
+    for path, child in walker.by_level(folder):
+        is_broken_link = child.link and child.info is None  # kept, so that it fails if it is wanted
+        if child.kind == "file" or is_broken_link:
             yield path
 
 

@@ -4,12 +4,14 @@ import fnmatch
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .._base.text import is_url
-from .._source.backend import Item
-from . import tree
+from .._source.backend import Child, Listing
+from .._source.task import Task
+from .items import Result
+from .metadata import Metadata, join
 
 _LEVEL_AT_ONCE = 32
 _SIBLINGS_AT_ONCE = 64
@@ -20,7 +22,7 @@ class Folder(NamedTuple):
     """A listed folder. From the top down, the walk enters what is left in `subfolders` when the caller goes on."""
 
     path: str
-    items: dict[str, Item]
+    children: dict[str, Child]
     subfolders: list[str]
 
 
@@ -33,7 +35,7 @@ class Walker:
 
     def __init__(
         self,
-        locate: tree.Locate,
+        metadata: Metadata,
         on_error: Callable[[str, OSError], None],
         *,
         enter: Callable[[str, int], bool] = lambda path, depth: True,
@@ -42,79 +44,75 @@ class Walker:
     ) -> None:
         if maxdepth is not None and maxdepth < 1:
             raise ValueError("maxdepth must be at least 1")
-        self._locate = locate
+        self._metadata = metadata
         self._on_error = on_error
         self._enter = enter
         self._maxdepth = maxdepth
         self._with_info = with_info
-        self._cycles = _CycleGuard(locate)
+        self._cycles = _CycleGuard(metadata)
 
-    def by_level(self, top: str) -> Iterator[tuple[str, Item]]:
-        """Everything below `top` with its path. No folder's items are all in memory as objects at once."""
+    def by_level(self, top: str) -> Iterator[tuple[str, Child]]:
+        """Everything below `top` with its path. No folder's children are all in memory as objects at once."""
         level = [top]
         depth = 1
         while level:
             next_level = []
-            for folder, listing in self._list_all(level, _LEVEL_AT_ONCE):
+            for folder, listing in self._metadata.listings(level, _LEVEL_AT_ONCE):
                 try:
-                    for item in self._items(folder, listing):
-                        path = tree.join(folder, item.name)
-                        if item.kind == "directory" and self._enters(path, item, depth):
+                    for child in self._children(folder, listing):
+                        path = join(folder, child.name)
+                        if child.kind == "directory" and self._enters(path, child, depth):
                             next_level.append(path)
-                        yield path, item
+                        yield path, child
                 except OSError as error:
                     self._on_error(folder, error)
             level = next_level
             depth += 1
 
     def by_depth(self, top: str, topdown: bool = True) -> Iterator[Folder]:
-        """Each folder with its items, sorted, in the manner of `os.walk`."""
-        return self._visit(top, self._list(top), 1, topdown)
+        """Each folder with its children, sorted, in the manner of `os.walk`."""
+        return self._visit(top, self._metadata.listing(top), 1, topdown)
 
-    def _visit(self, path: str, listing: tree.Pending, depth: int, topdown: bool) -> Iterator[Folder]:
+    def _visit(self, path: str, listing: Task[Result[Listing]], depth: int, topdown: bool) -> Iterator[Folder]:
         try:
-            items = {item.name: item for item in sorted(self._items(path, listing))}
+            children = {child.name: child for child in sorted(self._children(path, listing))}
         except OSError as error:
             self._on_error(path, error)
             return
-        folder = Folder(path, items, [name for name, item in items.items() if item.kind == "directory"])
+        folder = Folder(path, children, [name for name, child in children.items() if child.kind == "directory"])
         if topdown:
             yield folder
-        candidates = ((tree.join(path, name), items[name]) for name in folder.subfolders)
-        children = [child for child, item in candidates if self._enters(child, item, depth)]
-        for child, child_listing in self._list_all(children, _SIBLINGS_AT_ONCE):
-            yield from self._visit(child, child_listing, depth + 1, topdown)
+        candidates = ((join(path, name), children[name]) for name in folder.subfolders)
+        entered = [below for below, child in candidates if self._enters(below, child, depth)]
+        for below, its_listing in self._metadata.listings(entered, _SIBLINGS_AT_ONCE):
+            yield from self._visit(below, its_listing, depth + 1, topdown)
         if not topdown:
             yield folder
 
-    def _list(self, folder: str) -> tree.Pending:
-        return tree.ask_listing(self._locate(folder))
+    def _children(self, folder: str, listing: Task[Result[Listing]]) -> Iterator[Child]:
+        return self._metadata.complete(folder, listing.result().value, self._with_info)
 
-    def _list_all(self, folders: Iterable[str], at_once: int) -> Iterator[tuple[str, tree.Pending]]:
-        return tree.ahead(folders, self._list, at_once)
-
-    def _items(self, folder: str, listing: tree.Pending) -> Iterator[Item]:
-        return tree.complete(folder, listing.result(), self._locate, self._with_info)
-
-    def _enters(self, path: str, item: Item, depth: int) -> bool:
+    def _enters(self, path: str, child: Child, depth: int) -> bool:
         if self._maxdepth is not None and depth >= self._maxdepth:
             return False
         if not self._enter(path, depth):
             return False
-        return not item.link or self._cycles.may_follow(path, item.name)
+        return not child.link or self._cycles.may_follow(path, child.name)
 
 
 class _CycleGuard:
     """Decides which links to folders a walk follows."""
 
-    def __init__(self, locate: tree.Locate) -> None:
-        self._locate = locate
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
         self._identities: dict[str, object] = {}
         self._visits: Counter[tuple[object, str]] = Counter()
         self._url_links: set[str] = set()
 
     def may_follow(self, path: str, name: str) -> bool:
-        if is_url(self._locate(path).path):  # no inode numbers to go by, so one link on the way down is the limit
+        if is_url(
+            self._metadata.locate(path).path
+        ):  # no inode numbers to go by, so one link on the way down is the limit
             self._url_links.add(path)
             return self._url_links.isdisjoint(_ancestors(path))
         ancestors = [self._identity(folder) for folder in _ancestors(path)]
@@ -125,7 +123,7 @@ class _CycleGuard:
 
     def _identity(self, folder: str) -> object:
         if folder not in self._identities:
-            found = tree.info(self._locate(folder))["stat"]
+            found = self._metadata.info(folder)["stat"]
             self._identities[folder] = found.st_dev, found.st_ino
         return self._identities[folder]
 

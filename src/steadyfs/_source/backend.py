@@ -1,45 +1,65 @@
-"""What the read path needs from a file system. Each method makes one attempt, on a thread that may hang."""
+"""What the read path needs from a file system. Each method makes one try, on a thread that may hang."""
 
 import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from .call import Call
+from .._base.mount_stats import HealthState
+from .attempt import Attempt
 
 #: A larger file is read in blocks.
 WHOLE_LIMIT = 32 << 20
 
-Span = tuple[int, int]
-Spool = Callable[[], IO[bytes]]
+MakeTempFile = Callable[[], IO[bytes]]
 
 
-class Version(NamedTuple):
-    token: int  # changes with the content; 0 if the source offers nothing that does
+class Span(NamedTuple):
+    """Bytes of a file, up to but not including `end`."""
+
+    start: int
+    end: int
+
+    def within(self, size: int) -> "Span":
+        return Span(min(self.start, size), min(self.end, size))
+
+
+@dataclass(slots=True)
+class Version:
+    tag: int  # changes with the content; 0 if the source offers nothing that does
     size: int
-    #: False while a further change could leave the token as it is. Such bytes are never passed off as checked.
-    settled: bool = True
-    #: The token holds only a size and a time in whole seconds, which another file may well have too.
+    #: False while a further change could leave the tag as it is. Such bytes are never passed off as checked.
+    trusted: bool = True
+    #: The tag holds only a size and a time in whole seconds, which another file may well have too.
     weak: bool = False
     inode: int = 0
 
 
-class Fetched(NamedTuple):
+@dataclass(slots=True)
+class Fetched:
     version: Version
     #: None for a large file, to be read by range. A temporary file for a large one that cannot be.
     data: bytes | IO[bytes] | None
-    secret: bool = False  # a link led into a mount that decrypts, so it must not be stored
+    is_secret: bool = False  # a link led into a mount that decrypts, so it must not be stored
+
+    @property
+    def bytes_transferred(self) -> int:
+        if isinstance(self.data, bytes):
+            return len(self.data)
+        return 0 if self.data is None else self.version.size
 
 
-class Checked(NamedTuple):
+@dataclass(slots=True)
+class Checked:
     version: Version
     sample: bytes | None = None
 
 
-class Item(NamedTuple):
+class Child(NamedTuple):
     """A name in a folder. `kind` is fsspec's type, after following a link; None if that takes another call."""
 
     name: str
@@ -50,34 +70,34 @@ class Item(NamedTuple):
 
 
 class Listing:
-    """A folder's items, packed as they come: a million of them as objects would take 200 MB."""
+    """A folder's children, packed as they come: a million of them as objects would take 200 MB."""
 
     _CHUNK = 2048
 
-    def __init__(self, items: Iterable[Item] = ()) -> None:
+    def __init__(self, children: Iterable[Child] = ()) -> None:
         self._packed: list[bytes] = []
-        self._loose: list[Item] = []
-        for item in items:
-            self.append(item)
+        self._loose: list[Child] = []
+        for child in children:
+            self.append(child)
 
-    def append(self, item: Item) -> None:
-        self._loose.append(item)
+    def append(self, child: Child) -> None:
+        self._loose.append(child)
         if len(self._loose) == self._CHUNK:
-            self._packed.append(pickle.dumps([tuple(item) for item in self._loose]))
+            self._packed.append(pickle.dumps([tuple(one) for one in self._loose]))
             self._loose = []
 
-    def chunks(self) -> Iterator[list[Item]]:
+    def chunks(self) -> Iterator[list[Child]]:
         for packed in self._packed:
-            yield [Item(*fields) for fields in pickle.loads(packed)]
+            yield [Child(*fields) for fields in pickle.loads(packed)]
         yield self._loose
 
 
-def token(*parts: object) -> int:
+def tag_of(*parts: object) -> int:
     return xxh3_64_intdigest(repr(parts).encode()) or 1
 
 
 class Backend(ABC):
-    #: Background calls at once in one process.
+    #: Background tasks at once in one process.
     width = 64
     #: Whether asking about a file holds it, or a connection, open, and so needs a slot.
     check_opens = False
@@ -92,27 +112,27 @@ class Backend(ABC):
         return 0
 
     @abstractmethod
-    def check(self, call: Call[Any], sample: Span | None) -> Checked:
+    def check(self, attempt: Attempt, sample: Span | None) -> Checked:
         """The file's version, no staler than opening it would show. With a weak one come the bytes in `sample`."""
 
     @abstractmethod
-    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
+    def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
         """All of one version of the file, or exactly `span` of it as far as the file reaches."""
 
     @abstractmethod
-    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
+    def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
         """fsspec's `info`. For a mount it includes "stat"."""
 
     @abstractmethod
-    def listing(self, call: Call[Any]) -> Listing:
+    def listing(self, attempt: Attempt) -> Listing:
         """Everything in a folder."""
 
     @abstractmethod
-    def probe(self, call: Call[Any]) -> None:
+    def probe(self, attempt: Attempt) -> None:
         """Ask the server something cheap that no cache on this machine can answer. "Not found" is an answer."""
 
     @abstractmethod
-    def translate(self, error: Exception, call: Call[Any]) -> Exception:
+    def translate(self, error: Exception, attempt: Attempt) -> Exception:
         """The error as an OSError with a telling errno and no credentials, unless it is not about I/O."""
 
 
@@ -127,12 +147,12 @@ class ServerClock:
     FINE_TICK = 0.02
     COARSE_TICK = 2.0  # of timestamps in whole seconds
 
-    def __init__(self, shared: "memoryview[float]") -> None:
+    def __init__(self, shared: HealthState) -> None:
         self._shared = shared
 
-    def is_settled(self, stamp: float, tick: float) -> bool:
+    def is_tick_over(self, stamp: float, tick: float) -> bool:
         now = time.time()
-        floor = now - self._MOST_BEHIND + self._shared[0]
+        floor = now - self._MOST_BEHIND + self._shared.server_clock
         if stamp > floor:
-            self._shared[0] = min(stamp - now, 0) + self._MOST_BEHIND
-        return stamp + tick < floor
+            self._shared.server_clock = min(stamp - now, 0) + self._MOST_BEHIND
+        return bool(stamp + tick < floor)

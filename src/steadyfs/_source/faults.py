@@ -1,4 +1,4 @@
-"""Which errors pass, and what to tell the user about those that do not."""
+"""Which errors are transient, and what to tell the user about those that are not."""
 
 import errno
 import io
@@ -12,7 +12,7 @@ def _codes(*names: str) -> frozenset[int]:
 
 
 # By errno and never by class: ESHUTDOWN, for one, arrives as BrokenPipeError.
-_PASSING = (
+_TRANSIENT = (
     # The server or the FUSE daemon failed this one request.
     _codes("EREMOTEIO", "EIO", "EAGAIN", "ETIMEDOUT", "EINTR", "EBUSY", "ECOMM", "EPROTO", "ENOLCK", "ECANCELED")
     # The handle is stale, or the program has closed it; opening by path gets a new one.
@@ -27,7 +27,7 @@ _PASSING = (
 )
 # Python folds most of these into EINVAL or ENOENT: a sharing or lock violation (32, 33), a share that is
 # unreachable, busy or dropped (51-71), a timeout (121), a lost session (240, 1203-1236) and low resources (1450).
-_PASSING_ON_WINDOWS = frozenset({32, 33, 51, 53, 54, 55, 58, 59, 64, 70, 71, 121, 240, 1203, 1222, 1231, 1236, 1450})
+_TRANSIENT_ON_WINDOWS = frozenset({32, 33, 51, 53, 54, 55, 58, 59, 64, 70, 71, 121, 240, 1203, 1222, 1231, 1236, 1450})
 
 UNREACHABLE = _codes("ECONNREFUSED", "EHOSTUNREACH", "ENETUNREACH")
 _INVALID_NAME = 123  # on Windows
@@ -48,9 +48,9 @@ class NotAFileError(OSError):
         self.opened.close()
 
 
-def passes(error: OSError, policy: Policy) -> bool:
+def is_transient(error: OSError, policy: Policy) -> bool:
     code = error.errno
-    return code in _PASSING or code in policy.retry_also or getattr(error, "winerror", 0) in _PASSING_ON_WINDOWS
+    return code in _TRANSIENT or code in policy.retry_also or getattr(error, "winerror", 0) in _TRANSIENT_ON_WINDOWS
 
 
 def is_missing(error: BaseException) -> bool:

@@ -1,114 +1,129 @@
-"""Daemon threads for one source. ThreadPoolExecutor would hang the process's exit behind a stuck call."""
+"""Daemon threads for one source. ThreadPoolExecutor has no priorities, and would hang the exit behind a stuck task."""
 
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from .._base import cores
+from .._base.clock import Clock
 from .._base.threads import new_lock, try_thread
-from .call import Call
+from .attempt import QUEUED
+from .task import Task
 
 _IDLE_SECONDS = 5
 #: Threads that only waiting readers may use, so that they never queue behind read-ahead.
-_FOR_URGENT = 64
+_FOR_FOREGROUND = 64
 _NARROWEST = 16
-_PACE = 5000  # calls a second: about what one process can finish
+_PACE = 10_000  # tasks a second: about what one process can finish
 
 
 class Pool:
-    def __init__(self, run: Callable[[Call[Any]], None], width: int) -> None:
+    """Each thread pulls its next task itself, so a queue that is kept filled costs no hand-off."""
+
+    def __init__(self, width: int, clock: Clock) -> None:
         self._widest = width
-        self.width = min(width, _NARROWEST)  # threads for background calls
+        self._width = min(width, _NARROWEST)  # threads for background tasks
         self._quickest = 0.0
+        self._clock = clock
         self.last_taken = 0.0
-        self._run = run
         self._lock = new_lock(self)
-        self._urgent: deque[Call[Any]] = deque()
-        self._background: deque[Call[Any]] = deque()
-        self._idle: list[threading.Lock] = []
+        self._foreground: deque[Task[Any]] = deque()
+        self._background: deque[Task[Any]] = deque()
+        self._idle: list[threading.Lock] = []  # each wakes one thread
         self._threads = 0
-        self._in_background = 0
-        self._waking = False
+        self._running_background = 0
+        self._is_waking = False
 
     @property
     def has_threads(self) -> bool:
         """False at exit: Python 3.12.1 starts none in atexit handlers, and after those no daemon thread runs."""
         return self._threads > 0 and not sys.is_finalizing()
 
-    def submit(self, call: Call[Any]) -> None:
+    @property
+    def busy_threads(self) -> int:
+        return self._threads - len(self._idle)
+
+    def submit(self, task: Task[Any]) -> None:
         with self._lock:
-            queue = self._urgent if call.urgent else self._background
-            while queue and queue[0].over:  # given up on while every thread was stuck
+            queue = self._background if task.attempt.is_background else self._foreground
+            while queue and queue[0].attempt.is_over:  # given up on while every thread was stuck
                 queue.popleft()
-            queue.append(call)
+            queue.append(task)
             self._wake()
 
-    def note_duration(self, seconds: float) -> None:
-        """Keep as many calls under way as hide the source's latency. More would only fight over the GIL."""
-        self._quickest = min(seconds, self._quickest * 1.002) or seconds
-        self.width = min(max(int(self._quickest * _PACE), _NARROWEST), self._widest)
-
-    def promote(self, call: Call[Any]) -> None:
+    def promote(self, task: Task[Any]) -> None:
         with self._lock:
-            call.urgent = True
-            if not call.attempts and call in self._background:
-                self._background.remove(call)
-                self._urgent.append(call)
+            task.attempt.promote()
+            if task.attempt.phase is QUEUED and task in self._background:
+                self._background.remove(task)
+                self._foreground.append(task)
                 self._wake()
 
     def wake_another(self) -> None:
-        """For a call that is not taken up. The thread that was woken for it may be held up in a finaliser."""
+        """For a task that is not taken up. The thread that was woken for it may be held up in a finaliser."""
         with self._lock:
-            self._waking = False
+            self._is_waking = False
             self._wake()
 
+    def note_duration(self, seconds: float) -> None:
+        """Keep as many tasks under way as hide the source's latency. More would only fight over the GIL."""
+        self._quickest = min(seconds, self._quickest * 1.002) or seconds
+        self._width = min(max(int(self._quickest * _PACE), _NARROWEST), self._widest)
+
+    def _may_start_background(self) -> bool:
+        return bool(self._background) and self._running_background < self._width
+
     def _wake(self) -> None:
-        """Get one more thread going. It wakes the next, so that a burst of calls costs the caller one hand-off."""
-        if self._waking or not (self._urgent or (self._background and self._in_background < self.width)):
+        """Get one more thread going. It wakes the next, so that a burst of tasks costs the caller one hand-off."""
+        if self._is_waking or not (self._foreground or self._may_start_background()):
             return
         if self._idle:
             self._idle.pop().release()
-        elif self._threads < self._widest + _FOR_URGENT:
-            if not try_thread(self._work):
-                return  # those that exist will get to it, or else the caller
+            self._is_waking = True
+        elif self._threads < self._widest + _FOR_FOREGROUND and try_thread(self._work):
             self._threads += 1
-        else:
-            return
-        self._waking = True
+            self._is_waking = True
 
     def _work(self) -> None:
-        cores.run_as_batch()
-        core: int | None = -1  # unknown: it has the cores of whichever thread started it
-        bell = threading.Lock()
-        bell.acquire()
-        woken, background = True, False
+        wake_up = threading.Lock()
+        wake_up.acquire()
         while True:
+            self._run_until_idle(wake_up)
+            if not wake_up.acquire(timeout=_IDLE_SECONDS) and self._retire(wake_up):
+                return
+
+    def _run_until_idle(self, wake_up: threading.Lock) -> None:
+        with self._lock:
+            self._is_waking = False
+            task, is_background = self._next_task(wake_up)
+        while task is not None:
+            cores.bind(task.attempt.core)
+            task.run()
             with self._lock:
-                self._in_background -= background
-                self._waking &= not woken
-                background = not self._urgent and bool(self._background) and self._in_background < self.width
-                call = self._background.popleft() if background else self._urgent.popleft() if self._urgent else None
-                self._in_background += background
-                if call is None:
-                    self._idle.append(bell)
-                else:
-                    self._wake()
-            woken = call is None
-            if call is not None:
-                self.last_taken = monotonic()
-                if call.core != core:
-                    cores.bind(core := call.core)
-                try:
-                    self._run(call)
-                except BaseException as error:  # or the caller would wait on, and the pool miscount its threads
-                    call.finish(error=error)
-                call = None  # an idle thread must not keep a file's bytes alive
-            elif not bell.acquire(timeout=_IDLE_SECONDS):
-                with self._lock:
-                    if not bell.acquire(blocking=False):
-                        self._idle.remove(bell)
-                        self._threads -= 1
-                        return
+                self._running_background -= is_background
+                task, is_background = self._next_task(wake_up)
+
+    def _next_task(self, wake_up: threading.Lock) -> tuple[Task[Any] | None, bool]:
+        """Under the lock: a task, and whether it counts against the width. With none, the thread is listed as idle."""
+        is_background = not self._foreground
+        if self._foreground:
+            task = self._foreground.popleft()
+        elif self._may_start_background():
+            task = self._background.popleft()
+            self._running_background += 1
+        else:
+            self._idle.append(wake_up)
+            return None, False
+        self.last_taken = self._clock.monotonic()
+        self._wake()
+        return task, is_background
+
+    def _retire(self, wake_up: threading.Lock) -> bool:
+        """False if the thread was woken at the last moment."""
+        with self._lock:
+            if wake_up.acquire(blocking=False):
+                return False
+            self._idle.remove(wake_up)
+            self._threads -= 1
+            return True

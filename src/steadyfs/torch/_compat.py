@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.utils import data
 
-from .._read import process
+from .._runtime import current_runtime
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -42,7 +42,7 @@ def is_supported() -> bool:
     """Whether the rest of this module may be used. If not, the job is warned, once."""
     name = _first_change()
     if name is not None:
-        process.current().job.warn("torch's private API", _FALLBACK.format(version=torch.__version__, name=name))
+        current_runtime().job.warn("torch's private API", _FALLBACK.format(version=torch.__version__, name=name))
     return name is None
 
 

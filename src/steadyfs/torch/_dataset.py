@@ -12,7 +12,7 @@ from torch.utils import data
 
 from .._base.text import printable
 from .._image import is_bad_data
-from .._read.routes import Target
+from .._read.routing import Target
 from . import _explain
 from ._infer import PathFinder
 from ._preview import BatchRequest, indices_in

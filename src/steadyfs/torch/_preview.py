@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from .._base.text import printable
-from .._read import process
-from .._read.routes import PATH_TYPES, one_or_many
+from .._read.routing import PATH_TYPES, one_or_many
+from .._runtime import current_runtime
 
 #: Samples that each worker knows of beyond its current batch.
 DEPTH = 128
@@ -118,7 +118,7 @@ def _given_paths(paths_of: Callable[[Any], Any], index: Any) -> list[str]:
     paths = [os.fsdecode(file) for file in several if isinstance(file, PATH_TYPES)]
     if not paths and given is not None and not isinstance(given, list | tuple):
         message = f"paths= gives no path for index {index}, but {printable(repr(given))[:200]}."
-        process.current().job.warn("paths", f"{message} Such samples are not read ahead.")
+        current_runtime().job.warn("paths", f"{message} Such samples are not read ahead.")
     return paths
 
 

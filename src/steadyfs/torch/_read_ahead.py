@@ -2,15 +2,13 @@
 
 import contextlib
 import itertools
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .._read import process
-from .._read.reader import Seen
-from .._read.routes import Target
+from .._read.routing import Target
+from .._runtime import current_runtime
 from ._infer import PathFinder
 from ._preview import UpcomingBatch
 
@@ -33,7 +31,7 @@ class EpochReadAhead:
     def __init__(self, epoch: int, finder: PathFinder) -> None:
         self.epoch = epoch
         self.finder = finder
-        self._runtime = process.current()
+        self._runtime = current_runtime()
         self._batches: dict[int, UpcomingBatch] = {}  # by number
         self._hinted: dict[int, list[Target]] = {}  # likewise
         self._unread: set[bytes] = set()  # hinted files, by their names in the cache
@@ -46,19 +44,19 @@ class EpochReadAhead:
         self._waited_before = self._runtime.reader.waited
 
     def __del__(self) -> None:
-        self._runtime.reader.ahead.withheld.pop(id(self), None)
-        self._runtime.reader.ahead.drop(self._unread)
+        self._runtime.files.read_ahead.offer(self)
+        self._runtime.files.read_ahead.drop(self._unread)
 
     @contextlib.contextmanager
     def batch(self, number: int, upcoming: list[UpcomingBatch]) -> Iterator[None]:
         """What was read ahead is served only inside this block. Other reads must see a file as it is by then."""
-        self._runtime.reader.ahead.withheld.pop(id(self), None)
-        self._runtime = process.current()
+        self._runtime.files.read_ahead.offer(self)
+        self._runtime = current_runtime()
         try:
             self._begin(number, upcoming)
             yield
         finally:
-            self._runtime.reader.ahead.withheld[id(self)] = self._unread
+            self._runtime.files.read_ahead.withhold(self, self._unread)
 
     def _begin(self, number: int, upcoming: list[UpcomingBatch]) -> None:
         self._current_batch = number
@@ -85,34 +83,27 @@ class EpochReadAhead:
     def watch(self, get: Callable[[Any], Any], key: Any, indices: list[Any]) -> tuple[Any, list[list[Target]]]:
         """The result of `get(key)`, and the files that each of `indices` read on this thread."""
         learns_early = self._needs_first_rule and len(indices) == 1
-        seen: Seen
         if learns_early:
             self._needs_first_rule = False
-            seen = _FirstReadObserver(partial(self._learn_early, indices[0]))
-        else:
-            seen = Seen()
-        observers = self._runtime.reader.observers
-        thread = threading.get_ident()
-        observers[thread] = seen
         try:
-            result = get(key)
+            with self._runtime.files.observe(partial(self._learn_early, indices[0]) if learns_early else None) as seen:
+                result = get(key)
         finally:
-            observers.pop(thread, None)
             self._samples_done += len(indices)
-        if len(seen) == 1 == len(indices) and (learns_early or self._is_routine(seen[0])):
-            return result, [seen.own]
-        self._learn(indices, seen)
-        return result, _per_sample(seen.own, len(indices))
+        if len(seen.files) == 1 == len(indices) and (learns_early or self._is_routine(seen.files[0])):
+            return result, [seen.own_files]
+        self._learn(indices, seen.files)
+        return result, _per_sample(seen.own_files, len(indices))
 
     def _is_routine(self, target: Target) -> bool:
         """Whether a sample's one file has nothing to teach, as is so for nearly every sample."""
-        if target.name in self._unread and self._samples_done % _CHECK_EVERY and self.finder.is_proven:
-            self._unread.remove(target.name)
+        if target.cache_name in self._unread and self._samples_done % _CHECK_EVERY and self.finder.is_proven:
+            self._unread.remove(target.cache_name)
             return True
         return not target.route.source and not self.finder.has_rules
 
-    def _learn(self, indices: list[Any], seen: Seen) -> None:
-        remote = [target.name for target in seen if target.route.source]
+    def _learn(self, indices: list[Any], seen: list[Target]) -> None:
+        remote = [target.cache_name for target in seen if target.route.source]
         if not self._unread.issuperset(remote) and self.finder.is_lost:
             self._advise("no rule", _NO_RULE.format(type(self.finder.dataset).__name__))
         self._unread.difference_update(remote)
@@ -126,7 +117,7 @@ class EpochReadAhead:
 
     def _learn_early(self, index: Any, target: Target) -> None:
         """From the first file as it is asked for, so that the next ones are fetched while it is."""
-        if not self._paths_are_given and self.finder.observe(index, _paths_of([target])):
+        if target.route.source and not self._paths_are_given and self.finder.observe(index, _paths_of([target])):
             self._samples_done += 1
             self._hint_again()
             self._samples_done -= 1
@@ -136,8 +127,8 @@ class EpochReadAhead:
         before = self._hinted
         self._hinted = {}
         self._hint()
-        wanted = {target.name for targets in self._hinted.values() for target in targets}
-        self._drop([target for targets in before.values() for target in targets if target.name not in wanted])
+        wanted = {target.cache_name for targets in self._hinted.values() for target in targets}
+        self._drop([target for targets in before.values() for target in targets if target.cache_name not in wanted])
 
     def _hint(self) -> None:
         """Start to fetch the files of the batches that are not yet hinted."""
@@ -146,8 +137,8 @@ class EpochReadAhead:
             samples = self._expected_paths(self._batches[number], most)
             targets = self._runtime.router.locate_all(itertools.chain.from_iterable(samples))
             self._hinted[number] = targets
-            self._unread.update(target.name for target in targets if target.route.source)
-            self._runtime.reader.ahead.hint(targets)
+            self._unread.update(target.cache_name for target in targets if target.route.source)
+            self._runtime.files.read_ahead.hint(targets)
             if most is not None:
                 most -= len(samples)
                 if most <= 0:
@@ -161,10 +152,10 @@ class EpochReadAhead:
         return [self.finder.predict(index) for index in batch.indices[first:][:most]]
 
     def _drop(self, targets: list[Target]) -> None:
-        unread = self._unread.intersection(target.name for target in targets)
+        unread = self._unread.intersection(target.cache_name for target in targets)
         if unread:
             self._unread -= unread
-            self._runtime.reader.ahead.drop(unread)
+            self._runtime.files.read_ahead.drop(unread)
 
     def _advise(self, topic: str, message: str) -> None:
         """Once a job, and only if waiting takes a good part of its time."""
@@ -172,19 +163,6 @@ class EpochReadAhead:
         elapsed = time.monotonic() - self._began
         if waited > max(0.5, elapsed / 4):
             self._runtime.job.warn(topic, message)
-
-
-class _FirstReadObserver(Seen):
-    """Calls a function as the first file is asked for, if that is a remote one."""
-
-    def __init__(self, on_first_read: Callable[[Target], None]) -> None:
-        super().__init__()
-        self._on_first_read = on_first_read
-
-    def append(self, target: Target) -> None:
-        super().append(target)
-        if self[0] is target and target.route.source:
-            self._on_first_read(target)
 
 
 def _per_sample(files: list[Target], samples: int) -> list[list[Target]]:
@@ -198,7 +176,7 @@ def _per_sample(files: list[Target], samples: int) -> list[list[Target]]:
 def _paths_of(targets: list[Target]) -> list[str]:
     """What would find these files again. A file system's own storage options would not."""
     return [
-        target.shown if target.route.mount else target.path
+        target.display if target.route.mount else target.path
         for target in targets
         if target.route.source and not target.route.options
     ]

@@ -10,8 +10,8 @@ from PIL import Image
 from torch.utils import data
 
 from .._base.job import log
-from .._read import process
-from .._read.routes import AnyPath
+from .._read.routing import AnyPath
+from .._runtime import current_runtime
 from . import _compat, _explain, _spawn
 from ._dataset import BatchWithReplacements, ReadAheadDataset
 from ._preview import SamplerPreview
@@ -54,7 +54,7 @@ class DataLoader(_compat.LoaderBase[T_co]):
 
 def new_iterator(loader: Any, paths: Any = None, skip_corrupt: int = 0) -> Any:
     """An iterator that reads ahead, for any of torch's loaders. Only if `_compat.is_supported()`."""
-    process.current()  # a wrong setting is reported here and once, and the workers get the right ones
+    current_runtime()  # a wrong setting is reported here and once, and the workers get the right ones
     Image.preinit()  # likewise for Pillow's common formats
     view = _compat.LoaderView(loader)
     if isinstance(loader.dataset, data.IterableDataset | data.MapDataPipe):  # torch shards these by their type

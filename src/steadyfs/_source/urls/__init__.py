@@ -8,17 +8,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..._base.text import redact
-from ..backend import Backend, ServerClock, Spool, token
+from ..backend import Backend, MakeTempFile, ServerClock, tag_of
 
 
 class _Kind(NamedTuple):
-    module: str
-    backend: str
-    extra: str = ""
+    module: str  # in this package; it is imported on first use
+    backend: str  # the class in it
+    extra: str = ""  # of steadyfs, that installs what it needs
 
 
-_ANY = _Kind("generic", "AnyStore")
-_WEB, _S3, _SFTP = _Kind("web", "WebStore", "http"), _Kind("s3", "S3Store", "s3"), _Kind("sftp", "SftpStore", "sftp")
+_ANY = _Kind("generic", "FsspecBackend")
+_WEB, _S3, _SFTP = (
+    _Kind("web", "WebBackend", "http"),
+    _Kind("s3", "S3Backend", "s3"),
+    _Kind("sftp", "SftpBackend", "sftp"),
+)
 _TUNED = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "sftp": _SFTP, "ssh": _SFTP}
 
 
@@ -40,7 +44,7 @@ def root_of(url: str) -> str:
 def endpoint(url: str, options: Mapping[str, Any]) -> str:
     """What else, beside the URL, decides which bytes it names. Options that we do not know are only hashed."""
     if _TUNED.get(url.partition("://")[0]) is not _S3:
-        return f"{token(sorted(options.items())):x}" if options else ""
+        return f"{tag_of(sorted(options.items())):x}" if options else ""
     from fsspec.config import conf
 
     options = {**conf.get("s3", {}), **options}
@@ -49,11 +53,11 @@ def endpoint(url: str, options: Mapping[str, Any]) -> str:
     return redact(given or ambient or options.get("profile") or os.environ.get("AWS_PROFILE", ""))
 
 
-def backend(url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> Backend:
+def backend(url: str, options: Mapping[str, Any], clock: ServerClock, make_temp_file: MakeTempFile) -> Backend:
     kind = _TUNED.get(url.partition("://")[0], _ANY)
     try:
         module = importlib.import_module(f"{__name__}.{kind.module}")
-        made: Backend = getattr(module, kind.backend)(url, options, clock, spool)
+        made: Backend = getattr(module, kind.backend)(url, options, clock, make_temp_file)
     except ImportError as error:
         extra = f": install steadyfs with its [{kind.extra}] extra" if kind.extra else ""
         raise ImportError(f"Cannot read {root_of(url)} ({error}){extra}") from None

@@ -7,15 +7,14 @@ import os
 import re
 from collections.abc import Coroutine, Iterator, Mapping
 from datetime import datetime
-from time import monotonic
 from typing import Any, TypeVar
 
 import fsspec
 from fsspec.asyn import get_loop
 
 from .. import faults
-from ..backend import Backend, Checked, Fetched, Item, Listing, ServerClock, Span, Spool, Version, token
-from ..call import Call, Cancelled
+from ..attempt import Attempt, Cancelled
+from ..backend import Backend, Checked, Child, Fetched, Listing, MakeTempFile, ServerClock, Span, Version, tag_of
 from . import errors, is_chain, is_tuned
 from .body import UNKNOWN, Body
 
@@ -26,89 +25,90 @@ _CONTENT_MARKS = ("ETag", "etag", "generation", "VersionId", "md5Hash", "sha", "
 _TIME_MARKS = ("mtime", "LastModified", "last_modified", "updated", "modify", "modificationTime")
 
 
-def patience(call: Call[Any]) -> float:
-    """How long a silent connection is kept. A second attempt races it long before, and a late answer is used."""
-    return float(call.policy.timeout * (4 * 2 ** min(call.failures, 8) if call.attempts else 1))
+def patience(attempt: Attempt) -> float:
+    """How long a silent connection is kept. A hedge races it long before, and a late answer is used."""
+    return float(attempt.policy.timeout * (4 * 2 ** min(attempt.history.failures, 8) if attempt.tries else 1))
 
 
-def wait_for(coroutine: Coroutine[Any, Any, T], call: Call[Any]) -> T:
+def wait_for(coroutine: Coroutine[Any, Any, T], attempt: Attempt) -> T:
     """Run on fsspec's event loop. Unlike a system call, it can be ended, which frees its connection."""
     future = asyncio.run_coroutine_threadsafe(coroutine, get_loop())
     try:
-        while not call.over:
+        while not attempt.is_over:
             with contextlib.suppress(TimeoutError):
                 future.exception(0.1)
             if future.done():
                 return future.result()
-            if monotonic() - call.heard > patience(call):
+            if attempt.silent_for > patience(attempt):
                 raise faults.failure(errno.ETIMEDOUT)
         raise Cancelled
     finally:
         future.cancel()
 
 
-class AnyStore(Backend):
+class FsspecBackend(Backend):
     width = 16
 
-    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, make_temp_file: MakeTempFile) -> None:
         fsspec.get_filesystem_class(url.partition(":")[0])  # a missing package is reported at once
         get_loop()  # the user's own fsspec calls share its thread, which must not inherit a pool thread's scheduling
         self.options = options
-        self.spool = spool
+        self.make_temp_file = make_temp_file
         self._clock = clock
         self._idle: list[Any] = []
 
-    def check(self, call: Call[Any], sample: Span | None) -> Checked:
-        with self.connected(call) as (fs, path):
+    def check(self, attempt: Attempt, sample: Span | None) -> Checked:
+        with self.connected(attempt) as (fs, path):
             version = self.version(fs.info(path))
             if not (sample and version.weak) or version.size == UNKNOWN:
                 return Checked(version)
-            start, end = (min(offset, version.size) for offset in sample)
+            start, end = sample.within(version.size)
             return Checked(version, self.sample(fs, path, start, end))
 
-    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
-        body = Body(call, span, self.spool)
-        with self.connected(call) as (fs, path):
+    def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
+        body = Body(attempt, span, self.make_temp_file)
+        with self.connected(attempt) as (fs, path):
             info = fs.info(path)
             if info["type"] == "directory":
                 raise faults.failure(errno.EISDIR)
             version = self.version(info)
-            if body.begin(version, 0, by_range=not is_chain(call.path)):
+            if body.begin(version, 0, by_range=not is_chain(attempt.path)):
                 for chunk in self.chunks(fs, path, body.skip_ahead(), body.end):
                     if not body.add(chunk):
                         break
-                if self.version(fs.info(path))[:2] != version[:2]:
+                afterwards = self.version(fs.info(path))
+                if (afterwards.tag, afterwards.size) != (version.tag, version.size):
                     raise faults.changed()
         return body.finish()
 
-    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
-        with self.connected(call) as (fs, path):
+    def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
+        with self.connected(attempt) as (fs, path):
             return dict(fs.info(path))
 
-    def listing(self, call: Call[Any]) -> Listing:
-        with self.connected(call) as (fs, path):
+    def listing(self, attempt: Attempt) -> Listing:
+        with self.connected(attempt) as (fs, path):
             infos = fs.ls(path, detail=True)
         if [info["name"] for info in infos if info["type"] == "file"] == [path]:
             raise faults.failure(errno.ENOTDIR)
-        return Listing(item(info) for info in infos if info["name"].strip("/") != path.strip("/"))
+        return Listing(child(info) for info in infos if info["name"].strip("/") != path.strip("/"))
 
-    def probe(self, call: Call[Any]) -> None:
-        with self.connected(call) as (fs, path):
+    def probe(self, attempt: Attempt) -> None:
+        with self.connected(attempt) as (fs, path):
             fs.info(absent_beside(path))
 
-    def translate(self, error: Exception, call: Call[Any]) -> Exception:
-        return errors.translate(error, call.path, self.options)
+    def translate(self, error: Exception, attempt: Attempt) -> Exception:
+        return errors.translate(error, attempt.path, self.options)
 
     def version(self, info: Mapping[str, Any]) -> Version:
         size = UNKNOWN if info.get("size") is None else int(info["size"])
         if marks := [info[name] for name in _CONTENT_MARKS if info.get(name)]:
-            return Version(token(size, marks), size)
+            return Version(tag_of(size, marks), size)
         changed = next((info[name] for name in _TIME_MARKS if info.get(name)), None)
         with contextlib.suppress(TypeError, ValueError):
             when = datetime.fromisoformat(changed) if isinstance(changed, str) else changed
             stamp = when.timestamp() if isinstance(when, datetime) else float(when)  # type: ignore[arg-type]
-            settled = self._clock.is_settled(stamp, ServerClock.FINE_TICK if stamp % 1 else ServerClock.COARSE_TICK)
-            return Version(token(size, stamp), size, settled, weak=not stamp % 1)
+            tick = ServerClock.FINE_TICK if stamp % 1 else ServerClock.COARSE_TICK
+            return Version(tag_of(size, stamp), size, self._clock.is_tick_over(stamp, tick), weak=not stamp % 1)
         return Version(0, size)
 
     def sample(self, fs: Any, path: str, start: int, end: int) -> bytes:
@@ -124,14 +124,14 @@ class AnyStore(Backend):
             while chunk := file.read(CHUNK):
                 yield chunk
 
-    def connect(self, call: Call[Any], **options: Any) -> Any:
+    def connect(self, attempt: Attempt, **options: Any) -> Any:
         options = {**options, **self.options, "skip_instance_cache": True}
-        if is_chain(call.path):
-            fs, _ = fsspec.url_to_fs(call.path, **options)
+        if is_chain(attempt.path):
+            fs, _ = fsspec.url_to_fs(attempt.path, **options)
         else:  # which url_to_fs would take for a chain if it held `::`
-            protocol = call.path.partition(":")[0]
+            protocol = attempt.path.partition(":")[0]
             kind, nested = fsspec.get_filesystem_class(protocol), options.pop(protocol, {})
-            fs = kind(**{**options, **nested, **kind._get_kwargs_from_urls(_without_name(call.path)[0])})
+            fs = kind(**{**options, **nested, **kind._get_kwargs_from_urls(_without_name(attempt.path)[0])})
         fs.dircache.use_listings_cache = False
         return fs
 
@@ -139,22 +139,22 @@ class AnyStore(Backend):
         """Called when a file system will not be used again."""
 
     @contextlib.contextmanager
-    def connected(self, call: Call[Any]) -> Iterator[tuple[Any, str]]:
+    def connected(self, attempt: Attempt) -> Iterator[tuple[Any, str]]:
         """A file system for this thread alone, as many are not thread-safe. One that fails is not used again."""
         try:
             fs = self._idle.pop()
         except IndexError:
-            fs = self.connect(call)
+            fs = self.connect(attempt)
         # An archive's file system holds its table of contents, which could go stale.
-        chain = is_chain(call.path)
+        chain = is_chain(attempt.path)
         keep = False
         try:
-            url, name = (call.path.partition("::")[0], "") if chain else _without_name(call.path)
+            url, name = (attempt.path.partition("::")[0], "") if chain else _without_name(attempt.path)
             path = fs._strip_protocol(url)
             yield fs, path[:-1] + name if name else path
             keep = not chain
         except Exception as error:
-            keep = not chain and faults.is_missing(self.translate(error, call))
+            keep = not chain and faults.is_missing(self.translate(error, attempt))
             raise
         finally:
             if keep:
@@ -172,11 +172,11 @@ def _without_name(url: str) -> tuple[str, str]:
     return found[1] + "_", found[2]
 
 
-def item(info: Mapping[str, Any]) -> Item:
+def child(info: Mapping[str, Any]) -> Child:
     name = info["name"].rstrip("/").rpartition("/")[2]
     if info["type"] == "link":
-        return Item(name, None, True)
-    return Item(name, info["type"], info=dict(info) if info.get("size") is not None else None)
+        return Child(name, None, True)
+    return Child(name, info["type"], info=dict(info) if info.get("size") is not None else None)
 
 
 def absent_beside(path: str) -> str:

@@ -4,25 +4,25 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from ..backend import ServerClock, Spool
-from ..call import Call
+from ..attempt import Attempt
+from ..backend import MakeTempFile, ServerClock
 from . import generic
 from .body import UNKNOWN, Body
 
 
-class ReplyingStore(generic.AnyStore):
+class ReplyingBackend(generic.FsspecBackend):
     width = 128
     check_opens = True  # it takes a connection, and a server has only so many
 
-    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
-        super().__init__(url, options, clock, spool)
+    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, make_temp_file: MakeTempFile) -> None:
+        super().__init__(url, options, clock, make_temp_file)
         self._fs: Any = None
         self._connecting = threading.Lock()
 
-    def client(self, call: Call[Any]) -> Any:
+    def client(self, attempt: Attempt) -> Any:
         with self._connecting:
             if self._fs is None:
-                self._fs = self.connect(call)
+                self._fs = self.connect(attempt)
             return self._fs
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import s3fs  # noqa: F401 (imported here, on the caller's thread, and not by a thread that a fork could cut off)
 
 from .. import faults
-from ..backend import Checked, Fetched, Listing, Span, Version, token
-from ..call import Call
+from ..attempt import Attempt, PartKey
+from ..backend import Checked, Fetched, Listing, Span, Version, tag_of
 from . import generic, replies
 from .body import Body
 from .generic import CHUNK, absent_beside, wait_for
@@ -18,59 +18,61 @@ from .generic import CHUNK, absent_beside, wait_for
 _CLIENT = {"retries": {"total_max_attempts": 1}, "read_timeout": 86400, "max_pool_connections": 1024}
 
 
-class S3Store(replies.ReplyingStore):
-    def connect(self, call: Call[Any], **options: Any) -> Any:
-        fs = super().connect(call)
+class S3Backend(replies.ReplyingBackend):
+    def connect(self, attempt: Attempt, **options: Any) -> Any:
+        fs = super().connect(attempt)
         fs.config_kwargs = {**_CLIENT, **fs.config_kwargs}
         fs.retries = 1
         fs.version_aware = True  # or `?versionId=` would be dropped
         return fs
 
-    def check(self, call: Call[Any], sample: Span | None) -> Checked:
-        head = self._ask(call, "head_object", **self._address(call))
+    def check(self, attempt: Attempt, sample: Span | None) -> Checked:
+        head = self._ask(attempt, "head_object", **self._address(attempt))
         return Checked(_version(head, head["ContentLength"]))
 
-    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
-        address = self._address(call)
+    def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
+        address = self._address(attempt)
         if not address["Key"]:
             raise faults.failure(errno.EISDIR)
-        return wait_for(self._download(self.client(call), address, Body(call, span, self.spool)), call)
+        return wait_for(
+            self._download(self.client(attempt), address, Body(attempt, span, self.make_temp_file)), attempt
+        )
 
-    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
-        return dict(wait_for(self.client(call)._info(call.path, refresh=True), call))
+    def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
+        return dict(wait_for(self.client(attempt)._info(attempt.path, refresh=True), attempt))
 
-    def listing(self, call: Call[Any]) -> Listing:
-        address = self._address(call)
+    def listing(self, attempt: Attempt) -> Listing:
+        address = self._address(attempt)
         prefix = address["Key"].rstrip("/") + "/" if address["Key"] else ""
         query = {"Bucket": address["Bucket"], "Prefix": prefix, "Delimiter": "/"}
         items, exists = Listing(), not prefix
         for number in itertools.count():
-            if (kept := call.parts.get(("page", number))) is None:
-                kept = pickle.dumps(_page(self._ask(call, "list_objects_v2", **query)))
-                call.keep(("page", number), kept)
+            if (kept := attempt.resume.parts.get(PartKey("listing", number))) is None:
+                kept = pickle.dumps(_page(self._ask(attempt, "list_objects_v2", **query)))
+                attempt.keep(PartKey("listing", number), kept)
             infos, query["ContinuationToken"] = pickle.loads(kept)
             for info in infos:
                 exists = True
                 if info["name"].rstrip("/") != prefix.rstrip("/"):  # a marker for the folder itself
-                    items.append(generic.item(info))
+                    items.append(generic.child(info))
             if not query["ContinuationToken"]:
                 break
         if not exists:
-            self.check(call, None)  # raises if there is no such object either
+            self.check(attempt, None)  # raises if there is no such object either
             raise faults.failure(errno.ENOTDIR)
         return items
 
-    def probe(self, call: Call[Any]) -> None:
-        address = self._address(call)
-        self._ask(call, "head_object", Bucket=address["Bucket"], Key=absent_beside(address["Key"]).lstrip("/"))
+    def probe(self, attempt: Attempt) -> None:
+        address = self._address(attempt)
+        self._ask(attempt, "head_object", Bucket=address["Bucket"], Key=absent_beside(address["Key"]).lstrip("/"))
 
-    def _address(self, call: Call[Any]) -> dict[str, str]:
-        bucket, key, version = self.client(call).split_path(call.path)
+    def _address(self, attempt: Attempt) -> dict[str, str]:
+        bucket, key, version = self.client(attempt).split_path(attempt.path)
         return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
 
-    def _ask(self, call: Call[Any], method: str, **arguments: str) -> Any:
-        fs = self.client(call)
-        return wait_for(fs._call_s3(method, **arguments, **fs.req_kw), call)
+    def _ask(self, attempt: Attempt, method: str, **arguments: str) -> Any:
+        fs = self.client(attempt)
+        return wait_for(fs._call_s3(method, **arguments, **fs.req_kw), attempt)
 
     async def _download(self, fs: Any, address: dict[str, str], body: Body) -> Fetched:
         span = replies.range_of(body)
@@ -101,4 +103,4 @@ def _page(reply: dict[str, Any]) -> tuple[list[dict[str, Any]], str]:
 
 
 def _version(reply: dict[str, Any], size: int) -> Version:
-    return Version(token(reply["ETag"], size) if reply.get("ETag") else 0, size)
+    return Version(tag_of(reply["ETag"], size) if reply.get("ETag") else 0, size)

@@ -8,25 +8,27 @@ from typing import Any
 
 import paramiko  # noqa: F401 (imported here, on the caller's thread, and not by a thread that a fork could cut off)
 
-from ..backend import ServerClock, Spool
-from ..call import Call
+from ..attempt import Attempt
+from ..backend import MakeTempFile, ServerClock
 from . import generic
 
 _REQUEST = 32768
 
 
-class SftpStore(generic.AnyStore):
+class SftpBackend(generic.FsspecBackend):
     width = 8
 
-    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, spool: Spool) -> None:
-        super().__init__(url, options, clock, spool)
+    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, make_temp_file: MakeTempFile) -> None:
+        super().__init__(url, options, clock, make_temp_file)
         self._handshakes = threading.Semaphore(4)  # sshd drops connections once ten are logging in
 
-    def connect(self, call: Call[Any], **options: Any) -> Any:
-        timeouts = dict.fromkeys(("timeout", "banner_timeout", "auth_timeout", "channel_timeout"), call.policy.timeout)
-        turn = self._handshakes.acquire(timeout=call.policy.timeout / 8)
+    def connect(self, attempt: Attempt, **options: Any) -> Any:
+        timeouts = dict.fromkeys(
+            ("timeout", "banner_timeout", "auth_timeout", "channel_timeout"), attempt.policy.timeout
+        )
+        turn = self._handshakes.acquire(timeout=attempt.policy.timeout / 8)
         try:
-            fs = super().connect(call, **timeouts)
+            fs = super().connect(attempt, **timeouts)
         finally:
             if turn:
                 self._handshakes.release()
@@ -38,9 +40,9 @@ class SftpStore(generic.AnyStore):
         fs.client.close()
 
     @contextlib.contextmanager
-    def connected(self, call: Call[Any]) -> Iterator[tuple[Any, str]]:
-        with super().connected(call) as (fs, path):
-            fs.ftp.get_channel().settimeout(generic.patience(call))
+    def connected(self, attempt: Attempt) -> Iterator[tuple[Any, str]]:
+        with super().connected(attempt) as (fs, path):
+            fs.ftp.get_channel().settimeout(generic.patience(attempt))
             yield fs, path
 
     def sample(self, fs: Any, path: str, start: int, end: int) -> bytes:

@@ -9,8 +9,8 @@ from typing import Any
 import aiohttp
 
 from .. import faults
-from ..backend import Checked, Fetched, Item, Listing, ServerClock, Span, Version, token
-from ..call import Call
+from ..attempt import Attempt
+from ..backend import Checked, Child, Fetched, Listing, ServerClock, Span, Version, tag_of
 from . import errors, replies
 from .body import UNKNOWN, Body
 from .generic import absent_beside, wait_for
@@ -19,37 +19,41 @@ _NO_SUCH_RANGE = 416
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 
 
-class WebStore(replies.ReplyingStore):
-    def connect(self, call: Call[Any], **options: Any) -> Any:
-        return super().connect(call, get_client=_session)
+class WebBackend(replies.ReplyingBackend):
+    def connect(self, attempt: Attempt, **options: Any) -> Any:
+        return super().connect(attempt, get_client=_session)
 
-    def check(self, call: Call[Any], sample: Span | None) -> Checked:
+    def check(self, attempt: Attempt, sample: Span | None) -> Checked:
         if sample is None:
-            return Checked(wait_for(self._peek(self.client(call), call.path), call)[0])
-        return wait_for(self._sample(self.client(call), call.path, *sample), call)
+            return Checked(wait_for(self._peek(self.client(attempt), attempt.path), attempt)[0])
+        return wait_for(self._sample(self.client(attempt), attempt.path, *sample), attempt)
 
-    def fetch(self, call: Call[Any], span: Span | None) -> Fetched:
-        return wait_for(self._download(self.client(call), call, Body(call, span, self.spool)), call)
+    def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
+        return wait_for(
+            self._download(self.client(attempt), attempt, Body(attempt, span, self.make_temp_file)), attempt
+        )
 
-    def info(self, call: Call[Any], follow: bool) -> dict[str, Any]:
-        version, reply = wait_for(self._peek(self.client(call), call.path), call)
+    def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
+        version, reply = wait_for(self._peek(self.client(attempt), attempt.path), attempt)
         size = None if version.size == UNKNOWN else version.size
         kind = "directory" if reply.url.path.endswith("/") else "file"
         marks = {"ETag": reply.headers.get("ETag"), "mtime": _time(reply, "Last-Modified")}
         return {"type": kind, "size": size, **{name: mark for name, mark in marks.items() if mark}}
 
-    def listing(self, call: Call[Any]) -> Listing:
+    def listing(self, attempt: Attempt) -> Listing:
         """The links of the folder's index page that lead one step down."""
-        if self.info(call, True)["type"] != "directory":
+        if self.info(attempt, True)["type"] != "directory":
             raise faults.failure(errno.ENOTDIR)
-        folder = call.path.rstrip("/") + "/"
-        names = {link.removeprefix(folder) for link in wait_for(self.client(call)._ls(folder, detail=False), call)}
+        folder = attempt.path.rstrip("/") + "/"
+        names = {
+            link.removeprefix(folder) for link in wait_for(self.client(attempt)._ls(folder, detail=False), attempt)
+        }
         names = {name for name in names if name.strip("./") and not set("/?#") & set(name.removesuffix("/"))}
-        return Listing(Item(name.removesuffix("/"), "directory" if name.endswith("/") else "file") for name in names)
+        return Listing(Child(name.removesuffix("/"), "directory" if name.endswith("/") else "file") for name in names)
 
-    def probe(self, call: Call[Any]) -> None:
-        url = call.path.partition("?")[0]
-        wait_for(self._peek(self.client(call), absent_beside(url if url.count("/") > 2 else url + "/")), call)
+    def probe(self, attempt: Attempt) -> None:
+        url = attempt.path.partition("?")[0]
+        wait_for(self._peek(self.client(attempt), absent_beside(url if url.count("/") > 2 else url + "/")), attempt)
 
     async def _peek(self, fs: Any, url: str) -> tuple[Version, aiohttp.ClientResponse]:
         """Not HEAD, which a URL that was signed for GET refuses."""
@@ -71,8 +75,8 @@ class WebStore(replies.ReplyingStore):
                 return Checked(version)
             return Checked(version, await reply.content.readexactly(min(end, version.size)))
 
-    async def _download(self, fs: Any, call: Call[Any], body: Body) -> Fetched:
-        async with _get(fs, call.path, replies.range_of(body)) as reply:
+    async def _download(self, fs: Any, attempt: Attempt, body: Body) -> Fetched:
+        async with _get(fs, attempt.path, replies.range_of(body)) as reply:
             if reply.status == _NO_SUCH_RANGE:
                 return body.shrunk()
             offset, version = _describe(reply)
@@ -108,9 +112,9 @@ def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
     etag, modified = headers.get("ETag"), headers.get("Last-Modified")
     # Servers such as nginx make the ETag from the mtime in seconds. Date is the server's own clock.
     now, then = _time(reply, "Date"), _time(reply, "Last-Modified")
-    settled = now is None or then is None or now - then >= ServerClock.COARSE_TICK
+    is_trusted = now is None or then is None or now - then >= ServerClock.COARSE_TICK
     weak = then is not None and (not etag or f"{int(then):x}-" in etag)
-    return offset, Version(token(etag, modified, size) if etag or modified else 0, size, settled, weak)
+    return offset, Version(tag_of(etag, modified, size) if etag or modified else 0, size, is_trusted, weak)
 
 
 def _time(reply: aiohttp.ClientResponse, header: str) -> float | None:

@@ -1,0 +1,1 @@
+"""The backends for mounted file systems."""
