@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest $(PYTEST_OPTIONS)
-SUITE := $(PYTEST) -n 4 --dist loadgroup
+SUITE := $(PYTEST) -n 3 --dist loadgroup
 NEWEST ?= python3.14
 
-.PHONY: demo test lint suite test-nfs test-windows test-oldest test-newest test-install test-exit
+.PHONY: demo test lint suite suite-without-torch suite-with-torch test-nfs test-windows test-oldest test-newest test-install test-exit
 .PHONY: test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
 
 demo: .venv/demo
@@ -12,15 +12,24 @@ demo: .venv/demo
 
 test: lint suite
 
-suite: .venv/dev
-	$(BIN)/python $(SUITE)
+suite: suite-without-torch suite-with-torch
 
-# mypy has a low priority, since `make -j2 test` runs it beside tests that measure time.
+# Apart, because a process that has imported torch is slow to start, to fork and to patch.
+suite-without-torch: .venv/dev
+	$(BIN)/python $(SUITE) -m "not torch"
+
+suite-with-torch: .venv/dev
+	$(BIN)/python $(PYTEST) -m torch
+
+# mypy has a low priority, since `make -j3 test` runs it beside tests that measure time.
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
-	for platform in linux win32 darwin; do nice -n 19 $(BIN)/mypy --platform $$platform || exit; done
+	$(BIN)/lint-imports --no-cache --no-logo
+	nice -n 19 $(BIN)/mypy --platform linux
+	for platform in win32 darwin; do \
+		nice -n 19 $(BIN)/mypy --config-file tests/mypy-other-platforms.ini --cache-dir /dev/null --platform $$platform || exit; \
+	done
 
 test-nfs: .venv/dev
 	$(call in_guest,.venv,tests/nfs)

@@ -10,6 +10,17 @@ from .rigs import daemons, fuse_mount
 from .support import ROOT, flush, new_job
 
 collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
+TORCH_MODULES = ("test_demo.py", "test_loader.py", "test_path_rules.py", "test_torch_changes.py", "test_trainers.py")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Collecting these would import torch."""
+    return (collection_path.name in TORCH_MODULES and config.getoption("markexpr") == "not torch") or None
+
+
+def pytest_itemcollected(item):
+    if item.path.name in TORCH_MODULES:
+        item.add_marker("torch")
 
 
 def pytest_addoption(parser):

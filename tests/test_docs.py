@@ -39,6 +39,7 @@ def data(mount, source):
     return lambda text: re.sub(r"(?<![\w.])/data\b", str(mount.path), text)
 
 
+@pytest.mark.torch
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("code", [block for block in blocks("python") if "LOCAL_RANK" not in block.values[0]])
 def test_python(code, data, source, tmp_path, request):

@@ -249,6 +249,7 @@ def test_plain_lines_in_a_batch_log(capsys):
     assert capsys.readouterr().err.startswith("0 of 1 file, 0 files/s")
 
 
+@pytest.mark.torch
 def test_the_torchrun_recipe_warms_each_of_two_nodes_once(mount, source, tmp_path):
     pytest.importorskip("torch")
     from .test_docs import example

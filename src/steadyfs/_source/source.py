@@ -47,8 +47,9 @@ class Source:
     @property
     def limiter(self) -> OpenLimiter:
         """It is kept only while the source is in use, as a job may read from thousands of hosts."""
-        self._heartbeat.start()
-        return self._limiter or self._open_limiter()
+        opened = self._limiter or self._open_limiter()
+        self._heartbeat.start()  # only now, as it ends when it finds none
+        return opened
 
     def warn(self, topic: str, message: str, every: float) -> None:
         self._job.warn(f"{topic} {self._identity}", message, every)
