@@ -30,8 +30,9 @@ _HEADER_HOLDS = 0.01
 _USUAL_WAIT = 0.1
 _LOCK_PATIENCE = 5.0
 _COPY_STEP = 4 * BUCKET  # Linux keeps what one write made as one unit, and each later write into it pays for its size
-#: A scan lets go of the GIL between its steps, so they must be short beside a read.
+#: A scan pauses after this many buckets. A quick system call would not do: it has the GIL back before a reader wakes.
 _SCAN_STEP = 8
+_SCAN_PAUSE = 0.00005
 #: Lock numbers. Those from CLAIMS up are for single files.
 _WRITING, EVICTING, CLAIMS = range(3)
 
@@ -101,6 +102,7 @@ class Index:
         mask = self._mask
         for first in range(0, mask + 1, _SCAN_STEP):
             cells = self._disk.pread(self.file.fd, min(_SCAN_STEP, mask + 1) * BUCKET, BUCKET + first * BUCKET)
+            self._clock.sleep(_SCAN_PAUSE)
             whole_cells = cells[: len(cells) - len(cells) % CELL]
             for number, fields in enumerate(_CELL.iter_unpack(whole_cells)):
                 short_key, _, _, pack = fields[:4]
