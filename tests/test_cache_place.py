@@ -9,7 +9,7 @@ import steadyfs
 from steadyfs._base import mounts, settings
 from steadyfs._cache import location
 
-from .support import KB, MB, ROOT, disk_use, files_in, finish, make_files, report, start, until, write
+from .support import KB, MB, ROOT, disk_use, files_in, finish, make_files, posix_only, report, start, until, write
 
 
 @pytest.fixture
@@ -86,7 +86,9 @@ def test_it_stays_under_the_disk_that_htcondor_gave(home, cached, monkeypatch, t
 
 
 @pytest.mark.parametrize("setting", [None, "cache_dir", "cache_max_size"])
-@pytest.mark.parametrize("variable", ["PBS_JOBFS", "_CONDOR_SCRATCH_DIR", "KUBERNETES_SERVICE_HOST"])
+@pytest.mark.parametrize(
+    "variable", ["PBS_JOBFS", "_CONDOR_SCRATCH_DIR", pytest.param("KUBERNETES_SERVICE_HOST", marks=posix_only)]
+)
 def test_under_a_quota_that_is_not_stated_it_caches_only_if_told_to(
     home, cached, monkeypatch, warned, variable, setting
 ):

@@ -76,7 +76,7 @@ class Stream(io.RawIOBase):
             runtime = current_runtime()
             content = self._readable_content()
             if is_secret(runtime, content.target):
-                self._copy = _off_the_disk(content)
+                self._copy = _off_the_disk(runtime, content)
             else:
                 self._copy = runtime.temp_files.reusable(content.identity, content.chunks)
             self._copy.seek(self._position)
@@ -114,9 +114,11 @@ def is_secret(runtime: Runtime, target: Target) -> bool:
     return found is None or found["stat"].st_dev in decrypting
 
 
-def _off_the_disk(content: Content) -> IO[bytes]:
+def _off_the_disk(runtime: Runtime, content: Content) -> IO[bytes]:
     """A copy in memory or, where that may not hold it, the file itself."""
-    if sys.platform == "linux" and content.in_memory is not None and hasattr(os, "memfd_create"):
+    if sys.platform == "linux" and content.in_memory is not None:
+        if not hasattr(os, "memfd_create"):  # in Pythons that were built against an old C library
+            return runtime.temp_files_in_memory().reusable(None, content.chunks)
         with open(os.memfd_create("steadyfs"), "wb") as copy:
             copy.write(content.in_memory)
             return io.FileIO(f"/proc/self/fd/{copy.fileno()}")

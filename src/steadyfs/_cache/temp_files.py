@@ -139,7 +139,8 @@ class TempFiles:
                 except OSError as error:
                     if self._only_there:
                         raise
-                    self._job.warn("cache", f"cannot write to {printable(self._folder)} ({error.strerror})")
+                    if not self._guard.is_stalled:  # or the cache says so
+                        self._job.warn("cache", f"cannot write to {printable(self._folder)} ({error.strerror})")
             return make(tempfile.gettempdir(), _SYSTEM_DISK)
         except _SourceError as carrier:
             (source_error,) = carrier.args
