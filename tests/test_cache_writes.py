@@ -162,6 +162,7 @@ def test_what_is_queued_is_bounded(cached):
             file.truncate(30 * MB)
     with gate.shut():
         assert all(len(steadyfs.read_bytes(path)) == 30 * MB for path in paths)
+    until(lambda: not current_runtime().cache.is_stalled)  # as it is if those reads took two seconds
     assert 1 <= report("verify")["entries"] <= 5
 
 

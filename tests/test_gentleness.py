@@ -270,10 +270,11 @@ def test_a_stopped_process_that_is_evicting_holds_no_read_up(cached):
     """
     child = start(script, cached / "0000.bin", stdin=-1)
     assert child.stdout.readline() == "True\n"
-    for _ in range(3):
-        assert {name: steadyfs.read_bytes(cached / name) for name in files} == files
+    for name, data in [*files.items()] * 3:
+        before = steadyfs.stats()["wait_seconds"]
+        assert steadyfs.read_bytes(cached / name) == data
+        assert steadyfs.stats()["wait_seconds"] - before < 1  # which is how long the writer waits for it
         flush()
-    assert steadyfs.stats()["wait_seconds"] < 1
     finish(child)
 
 
