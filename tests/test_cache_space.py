@@ -157,8 +157,9 @@ def test_packs_that_another_process_removed_are_not_kept_open(cached):
     clock = new_job(SkippingClock())
     path, held = write(cached / "a", b"data"), []
     for _ in range(4):
-        assert [steadyfs.read_bytes(path) for _ in range(2)] == [b"data"] * 2
-        flush()
+        for _ in range(2):
+            assert steadyfs.read_bytes(path) == b"data"
+            flush()  # so that the second read opens the pack, and is not served from the queue
         held.append(psutil.Process().num_fds())
         report("clear")
         clock.skip(1)
