@@ -17,7 +17,7 @@ import steadyfs
 from . import common
 
 ROOT = Path(__file__).parent.parent
-COUNTS = {"photos": 1024, "thumbnails": 4096}
+COUNTS = {"photos": 384, "thumbnails": 2048}
 
 # Each of these runs in a process that has imported one side's steadyfs, and returns seconds by name.
 
