@@ -182,6 +182,18 @@ def test_a_disk_on_which_every_call_hangs_is_named_and_not_the_mount(mount, sour
     assert_nothing_left()
 
 
+def test_readers_do_not_queue_behind_one_whose_look_at_the_cache_hangs(cached):
+    gate, files = Gate(), make_files(cached, 2)
+    clock = new_job(SkippingClock(), Disk(is_at=gate.before(Disk().is_at)))
+    read_all(cached, files)
+    flush()
+    with ThreadPoolExecutor(2) as threads, gate.shut():
+        clock.skip(1)
+        threads.submit(current_runtime().cache.store)
+        assert gate.is_waited_at.wait(5)
+        assert threads.submit(current_runtime().cache.store).result(timeout=10) is None
+
+
 @pytest.fixture
 def freezer(tmp_path):
     """A context manager that freezes the disk of the folder `disk`."""

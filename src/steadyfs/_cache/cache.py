@@ -45,6 +45,8 @@ class Cache:
                 self._look()
             except OSError as error:
                 self._failed(error)
+            if self._guard.is_stalled:
+                return None
         return self._store
 
     @property
@@ -163,13 +165,15 @@ class Cache:
             self._failed(error)
 
     def _look(self) -> None:
-        with self._opening:
-            if self._clock.monotonic() < self._next_look:
+        while not self._opening.acquire(timeout=0.1):
+            if self._guard.is_stalled:  # and the lock's holder is lost to the disk
                 return
-            try:
+        try:
+            if self._clock.monotonic() >= self._next_look:
                 self._open_or_refresh()
-            finally:
-                self._next_look = self._clock.monotonic() + (_LOOK_EVERY if self._store or self.is_stalled else _REST)
+        finally:
+            self._next_look = self._clock.monotonic() + (_LOOK_EVERY if self._store or self.is_stalled else _REST)
+            self._opening.release()
 
     def _open_or_refresh(self) -> None:
         settings = self._location.settings

@@ -55,7 +55,7 @@ class Add(Change):
         return self.new.entry()
 
 
-class Remove(Change):
+class _OfEntry(Change):
     __slots__ = ("entry",)
 
     def __init__(self, entry: Entry) -> None:
@@ -64,15 +64,14 @@ class Remove(Change):
         self.entry = entry
 
 
-class Touch(Change):
+class Remove(_OfEntry):
+    __slots__ = ()
+
+
+class Touch(_OfEntry):
     """Of an entry's last use and last check."""
 
-    __slots__ = ("entry",)
-
-    def __init__(self, entry: Entry) -> None:
-        self.short_key = entry.short_key
-        self.weight = _LEAST_WEIGHT
-        self.entry = entry
+    __slots__ = ()
 
     def visible(self) -> Entry:
         return self.entry
@@ -114,9 +113,8 @@ class Writer:
         """An urgent change is made without waiting for others to make it with."""
         with self._lock:
             superseded = self.latest.get(change.short_key)
-            if isinstance(superseded, Add) and isinstance(
-                change, Remove
-            ):  # whoever needs a newer copy must not wait for this one
+            # Whoever needs a newer copy must not wait for this one.
+            if isinstance(superseded, Add) and isinstance(change, Remove):
                 superseded.claim.release()
             self._queue.append(change)
             self._weight += change.weight
@@ -127,7 +125,7 @@ class Writer:
                 self._is_urgent.set()
             if not (self._has_thread and self._has_work.is_set()):
                 self._wake()
-        if is_exiting():
+        if is_exiting() or not self._has_thread:
             self.flush()
 
     def flush(self) -> None:
@@ -137,7 +135,10 @@ class Writer:
                 self._is_urgent.set()
                 self._wake()
             while last in self._queue and not self._guard.is_stalled:
-                self._clock.sleep(0.001)
+                if self._has_thread:
+                    self._clock.sleep(0.001)
+                else:
+                    self._write_some()
 
     def _wake(self) -> None:
         """Under the lock."""
@@ -145,8 +146,6 @@ class Writer:
         self._has_work.set()
         if not self._has_thread:
             self._has_thread = try_thread(self._work) is not None
-        if not self._has_thread:
-            self._write_some()
 
     def _work(self) -> None:
         while self._has_work.wait(_IDLE_SECONDS) or not self._retire():

@@ -110,9 +110,8 @@ class _CycleGuard:
         self._url_links: set[str] = set()
 
     def may_follow(self, path: str, name: str) -> bool:
-        if is_url(
-            self._metadata.locate(path).path
-        ):  # no inode numbers to go by, so one link on the way down is the limit
+        # A URL has no inode number to go by, so one link on the way down is the limit.
+        if is_url(self._metadata.locate(path).path):
             self._url_links.add(path)
             return self._url_links.isdisjoint(_ancestors(path))
         ancestors = [self._identity(folder) for folder in _ancestors(path)]

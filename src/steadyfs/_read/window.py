@@ -186,7 +186,9 @@ class Window(Generic[K]):
 
     def _next_in_order(self, coming: deque[tuple[L, Any]]) -> tuple[L, Task[Result[Any]]]:
         label, key = coming.popleft()
-        return label, self._started.pop(key).task
+        started = self._remove(key)
+        assert started
+        return label, started.task
 
     def _remove(self, key: K) -> Started | None:
         started = self._started.pop(key, None)
