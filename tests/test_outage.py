@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import steadyfs
+from steadyfs._source.mount import descriptors
+from steadyfs._source.source import Source
 
 from .rigs import fuse_server
 from .support import assert_nothing_left, finish, make_files, new_job, python, start, until, write
@@ -282,3 +284,20 @@ def test_reads_go_on_once_a_wedged_mount_is_replaced(mount, source, make_mount, 
         finally:
             mount.set(hang=0)
         assert list(reads) == list(files.values())
+
+
+def test_a_mount_that_returns_just_after_a_try_has_not_found_it(mount, source, monkeypatch):
+    def miss_and_return(path, flags=0):
+        monkeypatch.setattr(descriptors, "acquire", acquire)
+        try:
+            return acquire(path, flags)
+        finally:
+            mount.remount()
+
+    (known, known_data), (other, other_data) = make_files(source, 2).items()
+    assert steadyfs.read_bytes(mount.path / known) == known_data
+    mount.unmount()
+    acquire = descriptors.acquire
+    monkeypatch.setattr(descriptors, "acquire", miss_and_return)
+    monkeypatch.setattr(Source, "_looks", lambda self, opens: 1)  # as on NFS
+    assert steadyfs.read_bytes(mount.path / other) == other_data

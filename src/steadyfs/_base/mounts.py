@@ -152,6 +152,7 @@ class MountTable:
         self._mounts: dict[str, Mount] = {}
         self._by_device: dict[int, Mount] = {}
         self._read_at = -1e9
+        self._appeared_at: dict[str, float] = {}
         self._mountinfo = _open_mountinfo()
 
     def current(self) -> dict[str, Mount]:
@@ -163,7 +164,12 @@ class MountTable:
                 if self._mountinfo and not self._mountinfo.is_open():  # the program has closed it
                     self._mountinfo = _open_mountinfo()
                 self._read_at = now  # first: under `install`, psutil's own calls come back here
+                before = self._mounts
                 self._mounts = {os.path.normcase(mount.point): mount for mount in _read_table(self._mountinfo)}
+                self._appeared_at = {
+                    point: self._appeared_at.get(point, -1e9) if not before or before.get(point) == mount else now
+                    for point, mount in self._mounts.items()
+                }
                 self._by_device = {mount.device: mount for mount in self._mounts.values() if mount.device}
             return self._mounts
 
@@ -171,6 +177,11 @@ class MountTable:
         """By their files' st_dev, where the table gives it."""
         self.current()
         return self._by_device
+
+    def has_appeared(self, point: str, within: float) -> bool:
+        """Whether the mount that is there now was first seen within the last so many seconds."""
+        self.current()
+        return self._appeared_at.get(os.path.normcase(point), -1e9) >= time.monotonic() - within
 
     def has_dropped(self, mount: Mount) -> bool:
         if not mount.remote or mount.point.startswith("\\\\"):

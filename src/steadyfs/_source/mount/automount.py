@@ -37,12 +37,14 @@ class Automount(MountBackend):
         self._has_tried = False
 
     def translate(self, error: Exception, attempt: Attempt) -> Exception:
-        if getattr(error, "errno", 0) != errno.ENOENT or self._mount.point in self._table.current():
+        if getattr(error, "errno", 0) != errno.ENOENT:
             return error
+        if self._mount.point in self._table.current():
+            return _not_mounted() if self._was_mounted_meanwhile(attempt) else error
         self._has_tried |= attempt.silent_for >= _TRIED_TO_MOUNT
         in_map = self._is_in_map()
         if in_map or (in_map is None and self._has_tried):
-            return faults.failure(errno.ENOTCONN, "The automounter could not mount it")
+            return _not_mounted()
         return error
 
     def _is_in_map(self) -> bool | None:
@@ -55,3 +57,7 @@ class Automount(MountBackend):
                 is_open_ended = any(key.startswith(("*", "+", "#!")) for key in keys)  # wildcard, include or program
                 return None if is_open_ended else False
         return None
+
+
+def _not_mounted() -> OSError:
+    return faults.failure(errno.ENOTCONN, "The automounter could not mount it")

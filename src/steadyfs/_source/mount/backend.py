@@ -164,9 +164,13 @@ class MountBackend(Backend):
 
     def translate(self, error: Exception, attempt: Attempt) -> Exception:
         # When it cannot mount, automount says ENOENT and systemd ENODEV.
-        if getattr(error, "errno", 0) in (errno.ENOENT, errno.ENODEV) and self._table.has_dropped(self._mount):
-            return _dropped()
-        return error
+        if getattr(error, "errno", 0) not in (errno.ENOENT, errno.ENODEV):
+            return error
+        return _dropped() if self._table.has_dropped(self._mount) or self._was_mounted_meanwhile(attempt) else error
+
+    def _was_mounted_meanwhile(self, attempt: Attempt) -> bool:
+        """Then "not found" may be from before that."""
+        return self._table.has_appeared(self._mount.point, within=attempt.silent_for)
 
     def _is_own(self, found: Attributes) -> bool:
         """False where a symlink on this mount leads to another, of whose ways we know nothing."""
