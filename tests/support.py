@@ -164,7 +164,8 @@ def disk_use(folder):
                 found = os.stat(os.path.join(parent, name))
             except FileNotFoundError:
                 continue
-            sizes += max(found.st_size, getattr(found, "st_blocks", 0) * 512)
+            on_disk = found.st_blocks * 512 if hasattr(found, "st_blocks") else found.st_size
+            sizes += (on_disk if "copies" in parent else max(found.st_size, on_disk)) * ("trees" not in parent)
     return sizes
 
 

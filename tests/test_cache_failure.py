@@ -166,7 +166,7 @@ def test_the_cache_is_private(cached, cache):
 def test_a_folder_that_somebody_else_planted_is_not_used(cached, cache, tmp_path, warned):
     (tmp_path / "theirs").mkdir()
     cache.mkdir()
-    (cache / f"steadyfs-v1-{os.geteuid()}").symlink_to(tmp_path / "theirs")
+    (cache / f"steadyfs-v2-{os.geteuid()}").symlink_to(tmp_path / "theirs")
     files = make_files(cached, 2)
     assert read_all(cached, files) == files
     assert not files_in(tmp_path / "theirs")
@@ -192,7 +192,7 @@ def test_a_cache_in_format_1_opens_whole(cached, cache):
     (folder / "pack-00000abc").write_bytes(data + name)
     pages = header + struct.pack("<Q", xxh3_64_intdigest(header)), slot
     (folder / "index").write_bytes(b"".join(page.ljust(4096, b"\0") for page in pages))
-    assert folder.name.startswith("steadyfs-v1-")
+    assert folder.name.startswith("steadyfs-v2-")
     assert report("verify")["entries"] == 1
     new_job()
     cache_now = current_runtime().cache

@@ -299,7 +299,7 @@ def test_a_large_file_that_has_changed_is_fetched_once_by_many_readers(mount, so
         before = steadyfs.stats()["bytes_from_source"]
         with ThreadPoolExecutor(6) as pool:
             assert set(pool.map(first_bytes, range(6))) == {start_of_file}
-        assert steadyfs.stats()["bytes_from_source"] - before == 4 << 20
+        assert steadyfs.stats()["bytes_from_source"] - before == 8 << 10
 
 
 def test_ctrl_c_as_the_writer_starts_does_not_stop_it_for_good(cached, monkeypatch):

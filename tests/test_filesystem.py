@@ -323,10 +323,10 @@ def test_a_folder_that_is_denied_is_not_taken_for_an_empty_one(mount):
 
 
 def test_an_error_of_the_source_is_not_blamed_on_the_disk_for_copies(mount, source, warned, monkeypatch):
-    monkeypatch.setattr("steadyfs._source.mount.backend.WHOLE_LIMIT", 10)
+    monkeypatch.setattr("steadyfs._read.items.Item.whole_limit", 10)
     with steadyfs.open(mount.path / write(source / "a", bytes(100)).name) as file:
         (source / "a").unlink()
-        with pytest.raises(FileNotFoundError):
+        with pytest.raises(OSError, match="changed while"):
             file.fileno()
     assert warned() == []
 

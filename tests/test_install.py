@@ -26,7 +26,7 @@ import pytest
 from PIL import Image
 
 import steadyfs
-from steadyfs._read.blocks import InBlocks
+from steadyfs._read.ranges import InRanges
 
 from .support import MB, SkippingClock, command, encoded, free_port, new_job, picture, posix_only, python, until, write
 
@@ -206,8 +206,9 @@ def test_a_new_memmap_for_each_batch_does_not_copy_the_file_each_time(root, sour
     def batch(at):
         return numpy.memmap(root / "tokens", "u4", "r")[at]
 
-    numpy, copies, copy = pytest.importorskip("numpy"), [], InBlocks.chunks
-    monkeypatch.setattr(InBlocks, "chunks", lambda self: copies.append(self) or copy(self))
+    steadyfs.configure(cache_max_size="10MB")  # so there is no shared copy
+    numpy, copies, copy = pytest.importorskip("numpy"), [], InRanges.chunks
+    monkeypatch.setattr(InRanges, "chunks", lambda self: copies.append(self) or copy(self))
     for first in (0, 7):
         numpy.arange(first, first + 9_000_000, dtype="u4").tofile(source / "tokens")
         assert [batch(at) for at in range(10)] == list(range(first, first + 10))
@@ -223,6 +224,7 @@ def test_a_copy_that_is_no_longer_asked_for_is_let_go(cached, cache):
         return [link for link in links if link.startswith(str(cache)) and link.endswith("(deleted)")]
 
     clock = new_job(SkippingClock())
+    steadyfs.configure(cache_max_size="10MB")
     path, held = write(cached / "large", bytes(34 * MB)), []
     for _ in range(2):
         with steadyfs.open(path) as file:

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 import steadyfs
-from steadyfs._read.blocks import InBlocks
+from steadyfs._read.ranges import InRanges
 
-from .support import MB, assert_nothing_left, disk_use, picture, python, until, write
+from .support import MB, assert_nothing_left, disk_use, leftovers, picture, python, until, write
 
 SIZE = 45 * MB
 
@@ -120,7 +120,7 @@ def test_memory_is_bounded(mount, source):
     """
     digest, peak_kb = python(script, mount.path / "huge").split()
     assert digest == hashlib.sha1(bytes(400 * MB)).hexdigest()
-    assert int(peak_kb) < 200_000
+    assert int(peak_kb) < 270_000  # Python, the read-ahead, and the writer's queue if that falls behind
 
 
 def test_a_file_opened_before_a_fork_reads_on_in_both(path, data):
@@ -143,14 +143,13 @@ def test_an_open_file_reads_on_after_configure(path, data):
 
 def test_a_block_that_failed_to_be_read_ahead_is_asked_for_again(mount, path, data):
     with steadyfs.open(path) as file:
-        file.read(MB)
-        steadyfs.filesystem().cat_file(path, 4 << 20, 8 << 20)
+        file.read(MB), file.read(2 * MB), file.read(2 * MB)
+        until(lambda: leftovers().keys() == {"descriptors"})
         mount.set(error_ppm=1_000_000, error_errno=errno.EACCES)
-        assert file.read(4 * MB) == data[MB : 5 * MB]
-        assert_nothing_left()
-        assert mount.counters()["faults"]
+        assert file.read(5 * MB) == data[5 * MB : 10 * MB]
+        until(lambda: mount.counters()["faults"] and leftovers().keys() == {"descriptors"})
         mount.set(error_ppm=0)
-        assert file.read() == data[5 * MB :]
+        assert file.read() == data[10 * MB :]
 
 
 def test_read_bytes_gives_up_on_a_file_that_never_stops_changing(source, path, monkeypatch):
@@ -158,8 +157,8 @@ def test_read_bytes_gives_up_on_a_file_that_never_stops_changing(source, path, m
         os.utime(source / path.name)
         return read_range(*args)
 
-    read_range = InBlocks.read_at
-    monkeypatch.setattr(InBlocks, "read_at", change_and_read)
+    read_range = InRanges.read_at
+    monkeypatch.setattr(InRanges, "read_at", change_and_read)
     with pytest.raises(OSError, match="changed while"):
         steadyfs.read_bytes(path)
     assert_nothing_left()

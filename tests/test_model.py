@@ -151,7 +151,7 @@ def test_the_model(mount, cache, both_ways_of_reading):
 
 
 def test_the_model_catches_a_check_that_looks_only_at_the_size(mount, cache, monkeypatch):
-    monkeypatch.setattr(MountBackend, "_version", lambda self, found, attempt: Version(found.size + 1, found.size))
+    monkeypatch.setattr(MountBackend, "version", lambda self, found, attempt: Version(found.size + 1, found.size))
     with pytest.raises(BaseException) as raised:
         explore(mount, cache)
     assert "wrong bytes" in str(raised.getrepr(chain=True)) + repr(raised.value)

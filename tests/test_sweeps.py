@@ -3,15 +3,18 @@
 import errno
 import itertools
 import math
+import mmap
 import os
 import random
 import shutil
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
 import steadyfs
+from steadyfs import _paths
 from steadyfs._base import system
 from steadyfs._cache import index, upkeep
 from steadyfs._cache.cache import Cache
@@ -20,7 +23,6 @@ from steadyfs._read import items
 from steadyfs._runtime import current_runtime
 from steadyfs._source.backend import ServerClock
 from steadyfs._source.limiter import OpenLimiter
-from steadyfs._source.mount import backend
 
 from .support import KB, SkippingClock, assert_nothing_left, flush, make_files, new_job, open_store, posix_only, write
 
@@ -31,8 +33,8 @@ IMPATIENT = {"timeout": 0.03, "give_up_after": 0.06}
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that a file of a few blocks takes few calls."""
-    monkeypatch.setattr(backend, "WHOLE_LIMIT", 600 * KB)
-    monkeypatch.setattr(items, "BLOCK_SIZE", 400 * KB)
+    monkeypatch.setattr(items.Item, "whole_limit", 600 * KB)
+    monkeypatch.setattr(items, "BLOCK_SIZE", 512 << 10)
 
 
 def fresh(cache, **settings):
@@ -80,7 +82,7 @@ def sweep_source(mount, cache, for_good, code):
 
 @pytest.mark.parametrize(("for_good", "code"), [(False, "EREMOTEIO"), (False, "ESTALE"), (True, "EREMOTEIO")])
 def test_each_round_trip_to_the_source_fails(mount, cache, for_good, code, both_ways_of_reading):
-    assert sweep_source(mount, cache, for_good, getattr(errno, code)) > 25
+    assert sweep_source(mount, cache, for_good, getattr(errno, code)) > 20
 
 
 def test_the_source_sweep_catches_a_slot_that_is_not_given_back(mount, cache, monkeypatch):
@@ -146,6 +148,39 @@ def lifetime(cached, cache, monkeypatch):
     return restore, live
 
 
+@pytest.fixture
+def lifetime_of_copies(cached, cache, monkeypatch):
+    """A job that reads a range of a large file, evicts a copy and its tree, completes the file and maps it."""
+    monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "2MB")
+    monkeypatch.setenv("STEADYFS_REVALIDATE", "never")
+    monkeypatch.setattr(ServerClock, "FINE_TICK", 0)
+    files = make_files(cached, 2, 1100 * KB)
+    (old, _), (new, data) = files.items()
+    steadyfs.cached_path(cached / old)
+    shutil.copytree(cache, cache.with_name("saved"))
+
+    def restore(disk):
+        new_job(SkippingClock(10), disk)
+        Disk().remove_tree(cache)
+        shutil.copytree(cache.with_name("saved"), cache)
+        current_runtime().job.join("", "")
+
+    def live(everything=False):
+        with steadyfs.open(cached / new) as file:
+            assert file.read(10) == data[:10]
+            flush()
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as memory:
+                assert memory[:] == data
+        for name in list(files)[not everything :]:
+            assert Path(steadyfs.cached_path(cached / name)).read_bytes() == files[name]
+        _paths._loans._removals.close()  # as at exit
+
+    return restore, live
+
+
+each_lifetime = pytest.mark.parametrize("kind", ["lifetime", "lifetime_of_copies"])
+
+
 def sweep_disk(lifetime, for_good):
     restore, live = lifetime
 
@@ -168,8 +203,9 @@ def sweep_disk(lifetime, for_good):
 
 @posix_only
 @pytest.mark.parametrize("for_good", [False, True])
-def test_each_call_to_the_cache_disk_fails(lifetime, for_good):
-    assert sweep_disk(lifetime, for_good) > 100
+@each_lifetime
+def test_each_call_to_the_cache_disk_fails(request, kind, for_good):
+    assert sweep_disk(request.getfixturevalue(kind), for_good) > 100
 
 
 @posix_only
@@ -208,8 +244,9 @@ def sweep_kills(lifetime, disk=None):
 
 @posix_only
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_kill_at_each_step(lifetime):
-    assert sweep_kills(lifetime) > 100
+@each_lifetime
+def test_a_kill_at_each_step(request, kind):
+    assert sweep_kills(request.getfixturevalue(kind)) > 100
 
 
 @posix_only

@@ -500,9 +500,9 @@ def test_any_other_protocol_reads_large_files_by_range_and_one_version_of_each(m
     def with_a_mark(self, path, **options):
         return {**describe(self, path), "ETag": hash(read(self, path)[:100]) | 1}
 
-    def read_and_replace(self, path):
-        old = read(self, path)
-        if edits:
+    def read_and_replace(self, path, *span):
+        old = read(self, path, *span)
+        if edits and path.endswith("small"):
             self.pipe(path, edits.pop())
         return old
 

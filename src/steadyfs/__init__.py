@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._base.errors import ConfigError, CorruptImageError, SourceUnavailableError
-from ._files import configure, local_path, open, prefetch, read_bytes, stats
+from ._files import configure, open, prefetch, read_bytes, stats
+from ._paths import cached_path, local_path
 
 if TYPE_CHECKING:
     from . import torch as torch
@@ -17,6 +18,7 @@ __all__ = [
     "ConfigError",
     "CorruptImageError",
     "SourceUnavailableError",
+    "cached_path",
     "configure",
     "filesystem",
     "install",

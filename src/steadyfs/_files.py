@@ -1,20 +1,19 @@
 """Reading any kind of file."""
 
-import contextlib
 import io
 import itertools
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
-from urllib.parse import unquote
 
 from . import _runtime
 from ._base import settings
 from ._base.text import printable
+from ._read.content import Content
+from ._read.files import Use
 from ._read.read_ahead import MOST_HINTS
 from ._read.routing import AnyPath, Target, one_or_many
 from ._runtime import current_runtime
-from ._stream import as_raw_file, is_secret
+from ._stream import Stream, buffer_size
 
 
 def read_bytes(path: AnyPath) -> bytes:
@@ -45,7 +44,7 @@ def open(
     """Open a file or URL for reading: seekable, and one version throughout. Mode "r" gives text, as `open` does."""
     if not is_read_only(mode):
         raise ValueError(f'steadyfs only reads: the mode must be "rb" or "r", not {mode!r} ({printable(path)})')
-    return open_target(current_runtime().router.locate(path), mode, -1, encoding, errors, newline)
+    return open_target(current_runtime().router.locate(path), Use.STREAM, Stream, mode, -1, encoding, errors, newline)
 
 
 def is_read_only(mode: object) -> bool:
@@ -54,6 +53,8 @@ def is_read_only(mode: object) -> bool:
 
 def open_target(
     target: Target,
+    use: Use,
+    make_raw: Callable[[Content], Stream],
     mode: str,
     buffering: int = -1,
     encoding: str | None = None,
@@ -64,40 +65,20 @@ def open_target(
         raise ValueError("binary mode takes no encoding, errors or newline argument")
     if "b" not in mode and buffering == 0:
         raise ValueError("can't have unbuffered text I/O")
-    raw = as_raw_file(current_runtime().files.open(target))
+    content = current_runtime().files.open(target, use)
+    raw = content.local_file or make_raw(content)
+    if buffering == 0:
+        return cast(IO[bytes], raw)
+    buffered = io.BufferedReader(raw, buffering if buffering > 1 else buffer_size(content))
     if "b" in mode:
-        return io.BufferedReader(raw) if buffering else cast(IO[bytes], raw)
+        return buffered
     try:
-        text = io.TextIOWrapper(io.BufferedReader(raw), encoding, errors, newline)
+        text = io.TextIOWrapper(buffered, encoding, errors, newline, line_buffering=buffering == 1)
     except BaseException:
         raw.close()
         raise
     text.mode = mode  # type: ignore[misc]
     return text
-
-
-@contextlib.contextmanager
-def local_path(path: AnyPath) -> Iterator[str]:
-    """The path of a real local file with the same name and bytes, for libraries that open files themselves.
-
-    For a file on a mount or a URL it is a private copy, which is removed when the block ends.
-    """
-    runtime = current_runtime()
-    target = runtime.router.locate(path)
-    with contextlib.ExitStack() as stack:
-        with contextlib.closing(runtime.files.open(target)) as content:
-            if content.local_file:
-                local = target.display
-            else:
-                temp_files = runtime.temp_files_in_memory() if is_secret(runtime, target) else runtime.temp_files
-                local = stack.enter_context(temp_files.named(_file_name(target), content.chunks))
-        yield local
-
-
-def _file_name(target: Target) -> str:
-    name = target.display if target.route.mount else target.display.partition("::")[0]
-    name = os.path.basename(unquote(name) if target.display.startswith("http") and not target.route.mount else name)
-    return name if name.strip(".") else "file"
 
 
 def prefetch(paths: AnyPath | Iterable[AnyPath]) -> None:

@@ -17,11 +17,12 @@ from PIL.Image import open as pillow_open
 from ._base.errors import CorruptImageError
 from ._base.text import printable
 from ._read.content import Content
-from ._read.items import FileChangedError
+from ._read.files import Use
 from ._read.routing import PATH_TYPES, AnyPath, Target
 from ._runtime import current_runtime
 from ._source.backend import WHOLE_LIMIT
-from ._stream import Stream
+from ._source.faults import FileChangedError
+from ._stream import Stream, buffer_size
 
 Formats = list[str] | tuple[str, ...] | None
 
@@ -41,6 +42,15 @@ _DECODE_ERRORS = (
 
 def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None) -> ImageFile.ImageFile:
     """`PIL.Image.open` for a path, URL or file object. The file is fetched now, and decoded when it is needed."""
+    return _open_any(fp, mode, formats, is_like_pillow=False)
+
+
+def open_like_pillow(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None) -> ImageFile.ImageFile:
+    """For `install`: a large file is fetched as it is read, and bad data raises Pillow's own error."""
+    return _open_any(fp, mode, formats, is_like_pillow=True)
+
+
+def _open_any(fp: AnyPath | IO[bytes], mode: str, formats: Formats, is_like_pillow: bool) -> ImageFile.ImageFile:
     if mode != "r":
         raise ValueError(f"bad mode {mode!r}")
     if formats is not None and not isinstance(formats, list | tuple):
@@ -48,12 +58,13 @@ def open_image(fp: AnyPath | IO[bytes], mode: str = "r", formats: Formats = None
     if not isinstance(fp, PATH_TYPES):
         raw = getattr(fp, "raw", fp)
         if not isinstance(raw, Stream):
-            return _open_file_object(fp, formats, None)
+            return _open_file_object(fp, _Origin(None, "", formats, is_like_pillow, display=_name_of(fp)))
         data = None if raw.closed else raw.content.in_memory  # with that, Pillow need not read it piecemeal
-        return _open_file_object(fp if data is None else io.BytesIO(data), formats, raw.content.target)
+        origin = _Origin(raw.content.target, "", formats, is_like_pillow, display=repr(fp) if is_like_pillow else "")
+        return _open_file_object(fp if data is None else _InMemory(data, raw.name), origin)
     target = current_runtime().router.locate(fp)
     filename = os.fspath(fp) if target.route.mount else target.display
-    return _open(_Origin(target, filename, formats))
+    return _open(_Origin(target, filename, formats, is_like_pillow))
 
 
 def load_image(path: AnyPath | IO[bytes], mode: str | None = "RGB") -> Image.Image:
@@ -68,13 +79,14 @@ class _Origin(NamedTuple):
     target: Target | None  # None for somebody else's file object
     filename: str | bytes
     formats: Formats
+    is_like_pillow: bool
     last_chance: bool = False
     display: str = ""
 
     def can_read_again(self) -> bool:
         return not self.last_chance and self.target is not None and self.target.route.source is not None
 
-    def corrupt(self, error: Exception) -> CorruptImageError:
+    def corrupt(self, error: Exception) -> Exception:
         reason = "cannot identify image file" if isinstance(error, UnidentifiedImageError) else str(error)
         name, advice = self.target.display if self.target else self.display, "Replace or remove the file."
         if self.formats is not None and isinstance(error, UnidentifiedImageError):
@@ -84,7 +96,27 @@ class _Origin(NamedTuple):
         if self.target and (source := self.target.route.source):
             current_runtime().reader.forget(self.target)
             advice = f"It was read from {source.label} twice. {advice}"
-        return CorruptImageError(f"{printable(reason)}: '{printable(name)}'. {advice}")
+        explained = f"{printable(reason)}: '{printable(name)}'. {advice}"
+        if not self.is_like_pillow:
+            corrupt = CorruptImageError(explained)
+            corrupt.__cause__ = error
+            return corrupt
+        if isinstance(error, UnidentifiedImageError):
+            error.args = (f"{reason} {self.filename!r}" if self.filename else f"{reason} {self.display}",)
+        error.add_note(f"steadyfs: {explained}")
+        return error
+
+
+class _InMemory(io.BytesIO):
+    mode = "rb"
+
+    def __init__(self, data: bytes, name: object) -> None:
+        super().__init__(data)
+        self.name = name
+
+
+def _name_of(file: IO[bytes]) -> str:
+    return str(getattr(file, "name", file))
 
 
 def is_bad_data(error: Exception) -> bool:
@@ -105,10 +137,10 @@ def _open(origin: _Origin) -> ImageFile.ImageFile:
     if origin.last_chance:
         content = runtime.files.open_again(runtime.router.relocate(origin.target))
     else:
-        content = runtime.files.open(origin.target)
+        content = runtime.files.open(origin.target, Use.PARTS if origin.is_like_pillow else Use.WHOLE)
     if _may_hide_zeros(content.in_memory) and origin.can_read_again():
         return _open(origin._replace(last_chance=True))
-    file = _as_file(content)
+    file = _as_file(content, origin)
     try:
         image = pillow_open(file, formats=origin.formats)
     except BaseException as error:
@@ -121,14 +153,13 @@ def _open(origin: _Origin) -> ImageFile.ImageFile:
     return _guard(image, origin)
 
 
-def _open_file_object(file: IO[bytes], formats: Formats, target: Target | None) -> ImageFile.ImageFile:
+def _open_file_object(file: IO[bytes], origin: _Origin) -> ImageFile.ImageFile:
     if isinstance(file, io.TextIOBase):
         return pillow_open(file)  # for its error
-    origin = _Origin(target, "", formats, display=str(getattr(file, "name", file)))
     if isinstance(file, io.BytesIO) and origin.can_read_again() and _may_hide_zeros(file.getvalue()):
         return _open(origin._replace(last_chance=True))
     try:
-        image = pillow_open(file, formats=formats)
+        image = pillow_open(file, formats=origin.formats)
     except BaseException as error:
         return _after_failed_open(error, origin)
     return _guard(image, origin)
@@ -139,14 +170,17 @@ def _after_failed_open(error: BaseException, origin: _Origin) -> ImageFile.Image
         raise error
     if origin.can_read_again():
         return _open(origin._replace(last_chance=True))
-    raise origin.corrupt(error) from error
+    raise origin.corrupt(error)
 
 
-def _as_file(content: Content) -> IO[bytes]:
-    if content.size > WHOLE_LIMIT:
-        return io.BufferedReader(content.local_file or _WithoutDescriptor(content))
+def _as_file(content: Content, origin: _Origin) -> IO[bytes]:
+    is_on_its_way = origin.is_like_pillow and content.in_memory is None
+    if content.size > WHOLE_LIMIT or is_on_its_way:
+        raw = content.local_file or _WithoutDescriptor(content)
+        raw.name = origin.filename
+        return io.BufferedReader(raw, buffer_size(content))
     try:
-        return io.BytesIO(content.read_all())
+        return _InMemory(content.read_all(), origin.filename)
     finally:
         content.close()
 
@@ -210,7 +244,7 @@ def _recovering(method: Callable[..., Any]) -> Any:
                     if past_the_end or misused or not is_bad_data(error):
                         raise
                     if not origin.can_read_again():
-                        raise origin.corrupt(error) from error
+                        raise origin.corrupt(error)  # noqa: B904
                     origin = origin._replace(last_chance=True)
                     _start_over(self, origin, drafts, frame)
         finally:

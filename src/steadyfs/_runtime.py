@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from ._base import inherited, locks, settings, threads
 from ._base.clock import Clock, Timer
@@ -24,6 +25,7 @@ from ._cache.disk import Disk, StallGuard
 from ._cache.temp_files import TempFiles
 from ._read.files import Files
 from ._read.reader import Reader
+from ._read.real_files import RealFiles
 from ._read.routing import Router
 from ._source import urls
 from ._source.mount import descriptors
@@ -43,12 +45,13 @@ class Runtime:
         self._timer = Timer()
         self.location = location.choose(config.for_cache(), table)
         self.guard = StallGuard(disk, job, self._timer)
-        self.cache = Cache(self.location, job, clock, self.guard)
-        self.temp_files = TempFiles(self.location.folder, job, clock, self._timer, self.guard)
+        self.cache = Cache(self.location, job, clock, self._timer, self.guard)
+        self.temp_files = self._new_temp_files(self.location.folder, only_there=False)
         self.sources = Sources(job, clock, self._timer)
         self.router = Router(config, table, job, self.sources, self.temp_files.unnamed)
         self.reader = Reader(self.router, self.cache, job, clock)
-        self.files = Files(self.reader, table, clock, self._timer)
+        self.files = Files(self.reader, self.temp_files, table, clock, self._timer)
+        self.real_files = RealFiles(self.reader, job)
         #: For signal handlers and finalisers that cannot use this one, by what is in their way.
         self.spares: dict[tuple[object, ...], Runtime] = {}
 
@@ -57,8 +60,12 @@ class Runtime:
         return self._user == user() and self.sentinel.is_open()
 
     def temp_files_in_memory(self) -> TempFiles:
-        folder = location.memory_folder(self.table)
-        return TempFiles(folder, self.job, self.clock, self._timer, self.guard, only_there=True)
+        return self._new_temp_files(location.memory_folder(self.table), only_there=True)
+
+    def _new_temp_files(self, folder: str | None, only_there: bool) -> TempFiles:
+        most_in = partial(location.most_for_temp_file, self.location, self.table)
+        settings = self.location.settings
+        return TempFiles(folder, settings, most_in, self.job, self.clock, self._timer, self.guard, only_there)
 
     def close(self) -> None:
         """Stop reading ahead, and write what is queued. Reads that are under way go on, and idle threads end."""

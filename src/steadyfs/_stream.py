@@ -2,91 +2,164 @@
 
 import errno
 import io
+import operator
 import os
 import sys
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
+from ._cache.temp_files import Need, NoRoomError
+from ._read import live, real_files
 from ._read.content import Content
-from ._read.items import FileChangedError
-from ._read.metadata import Metadata
-from ._read.routing import Target
 from ._runtime import Runtime, current_runtime
 from ._source import faults
 from ._source.backend import Span
+from ._source.mount.open_files import OpenFiles
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+_SEEK_DATA, _SEEK_HOLE = getattr(os, "SEEK_DATA", None), getattr(os, "SEEK_HOLE", None)
+
 
 class Stream(io.RawIOBase):
-    """One version of a file. It holds no descriptor of the source, and none at all until `fileno` is called."""
+    """One version of a file."""
 
     mode = "rb"
+    closefd = True
 
     def __init__(self, content: Content) -> None:
         self.content = content
         self.name: object = content.target.display
-        self.size = content.size
         self._position = 0
-        self._copy: IO[bytes] | None = None
+        #: Once there is one, it has the position.
+        self._descriptor: io.FileIO | None = None
+        self._has_copy = False  # behind the descriptor
 
     def __repr__(self) -> str:
         return f"<steadyfs file {self.name!r}>"
 
     def readable(self) -> bool:
+        self._require_open()
         return True
 
     def seekable(self) -> bool:
-        return True
+        return self.readable()
+
+    def writable(self) -> bool:
+        return not self.readable()
+
+    def write(self, data: object) -> NoReturn:
+        self._require_open()
+        raise io.UnsupportedOperation("File not open for writing")
+
+    truncate = write  # type: ignore[assignment]
 
     def tell(self) -> int:
-        return self.seek(0, os.SEEK_CUR)
+        self._require_open()
+        return self._descriptor.tell() if self._descriptor else self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._require_open()
-        if self._copy:
-            return self._copy.seek(offset, whence)
-        position = offset + (0, self._position, self.size)[whence]
-        if position < 0:
+        offset = operator.index(offset)
+        if whence == os.SEEK_CUR:
+            offset += self.tell()
+        elif whence != os.SEEK_SET:
+            offset = self._offset_from_size(offset, whence)
+        if offset < 0:
             raise faults.failure(errno.EINVAL)
-        self._position = position
-        return position
+        if offset > sys.maxsize:
+            raise OverflowError("Python int too large to convert to C long")
+        self._move_to(offset)
+        return offset
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        self._require_open()
-        view = memoryview(buffer).cast("B")
-        if self._copy:
-            data = self._copy.read(len(view))
-            view[: len(data)] = data
-            return len(data)
-        length = self._readable_content().read_into(view, self._position)
-        self._position += length  # only now, so that a read that failed can be repeated
+        start = self.tell()
+        with memoryview(buffer) as given, given.cast("B") as view:
+            if view.readonly:
+                raise TypeError("readinto() argument must be read-write bytes-like object")
+            length = self._read_into(view, start)
+        self._move_to(start + length)  # only now, so that a read that failed can be repeated
         return length
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self.readall() if size is None else super().read(size) or b""
 
     def readall(self) -> bytes:
         start = self.tell()
-        data = self._readable_content().read_at(Span(start, self.size))
-        self.seek(start + len(data))
+        data = self._read_from(start)
+        self._move_to(start + len(data))
         return data
 
     def fileno(self) -> int:
-        """The descriptor of a private copy, for numpy, mmap and the like. From then on the two share a position."""
+        """The descriptor of a local copy, for numpy, mmap and the like. From then on the two share a position."""
         self._require_open()
-        if self._copy is None:
-            runtime = current_runtime()
-            content = self._readable_content()
-            if is_secret(runtime, content.target):
-                self._copy = _off_the_disk(runtime, content)
-            else:
-                self._copy = runtime.temp_files.reusable(content.identity, content.chunks)
-            self._copy.seek(self._position)
-        return self._copy.fileno()
+        if self._descriptor is None:
+            self._set_descriptor(*self._open_descriptor(current_runtime()))
+        assert self._descriptor
+        return self._descriptor.fileno()
 
     def close(self) -> None:
-        if self._copy:
-            self._copy.close()
-        self.content.close()
-        super().close()
+        if self.closed:
+            return
+        try:
+            if self._descriptor:
+                self._descriptor.close()
+        finally:
+            self.content.close()
+            super().close()
+
+    def _read_into(self, buffer: memoryview, start: int) -> int:
+        if self._descriptor and self._has_copy:
+            return self._descriptor.readinto(buffer)
+        return self._readable_content().read_into(buffer, start)
+
+    def _read_from(self, start: int) -> bytes:
+        if self._descriptor and self._has_copy:
+            return self._descriptor.readall()
+        return self._readable_content().read_at(Span(start, sys.maxsize))
+
+    def _offset_from_size(self, offset: int, whence: int) -> int:
+        size = self._readable_content().size
+        if whence == os.SEEK_END:
+            return size + offset
+        if whence not in (_SEEK_DATA, _SEEK_HOLE):
+            raise faults.failure(errno.EINVAL)
+        if not 0 <= offset < size:
+            raise faults.failure(errno.ENXIO)
+        return offset if whence == _SEEK_DATA else size
+
+    def _move_to(self, position: int) -> None:
+        if self._descriptor:
+            self._descriptor.seek(position)
+        self._position = position
+
+    def _set_descriptor(self, file: io.FileIO, is_copy: bool) -> None:
+        """One that the program has already keeps its number."""
+        file.seek(self.tell())
+        if self._descriptor:
+            with file:
+                os.dup2(file.fileno(), self._descriptor.fileno(), os.get_inheritable(self._descriptor.fileno()))
+        else:
+            self._descriptor = file
+        self._has_copy = is_copy
+
+    def _open_descriptor(self, runtime: Runtime) -> tuple[io.FileIO, bool]:
+        """And whether it is a copy's."""
+        content = self._readable_content()
+        if not runtime.files.is_secret(content.target):
+            try:
+                return runtime.real_files.descriptor(content, runtime.temp_files), True
+            except NoRoomError as error:
+                if content.target.route.mount is None:
+                    raise OSError(error.errno, error.strerror, content.target.display) from None
+                runtime.real_files.warn_of_no_room(content.target, error)
+        elif content.in_memory is not None and sys.platform == "linux":
+            if real_files.can_make_memory_file():
+                return real_files.memory_file(content.in_memory), True
+            return runtime.temp_files_in_memory().reusable(None, content.chunks, Need()), True
+        if live.ask(runtime.reader, content, OpenFiles.version).tag != content.version.tag:
+            raise faults.changed_since_opening(content.target.display)
+        return live.own_descriptor(runtime.reader, content), False
 
     def _readable_content(self) -> Content:
         if self.content.in_memory is None:
@@ -102,29 +175,6 @@ def as_raw_file(content: Content) -> Stream | io.FileIO:
     return content.local_file or Stream(content)
 
 
-def is_secret(runtime: Runtime, target: Target) -> bool:
-    """Whether a mount decrypts the file, which must then reach no disk. A symlink may lead into such a mount."""
-    mount = target.route.mount
-    if mount is None or target.route.policy.use_cache:
-        return False
-    decrypting = {device for device, other in runtime.table.by_device().items() if other.decrypts}
-    if mount.decrypts or not decrypting:
-        return mount.decrypts
-    found = Metadata(runtime.reader).info_if_there(target.path)
-    return found is None or found["stat"].st_dev in decrypting
-
-
-def _off_the_disk(runtime: Runtime, content: Content) -> IO[bytes]:
-    """A copy in memory or, where that may not hold it, the file itself."""
-    if sys.platform == "linux" and content.in_memory is not None:
-        if not hasattr(os, "memfd_create"):  # in Pythons that were built against an old C library
-            return runtime.temp_files_in_memory().reusable(None, content.chunks)
-        with open(os.memfd_create("steadyfs"), "wb") as copy:
-            copy.write(content.in_memory)
-            return io.FileIO(f"/proc/self/fd/{copy.fileno()}")
-    file = io.FileIO(content.target.path)
-    found = os.fstat(file.fileno())
-    if found.st_size != content.size or content.inode not in (0, found.st_ino):
-        file.close()
-        raise FileChangedError(errno.ESTALE, "The file changed since it was opened", content.target.display)
-    return file
+def buffer_size(content: Content) -> int:
+    """A buffer is filled for each read after a seek, so a large one would fetch what a random reader never wants."""
+    return 4096 if content.in_memory is None and content.local_file is None else io.DEFAULT_BUFFER_SIZE

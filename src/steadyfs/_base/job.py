@@ -57,6 +57,7 @@ class Job:
         self._own = self._open_stats(f"job.{name}")
         self._mounts: dict[str, MountStats] = {}
         self._is_stalled = False
+        self._shown_in: list[LockFile] = []
         self._limiters_opened = itertools.count(1)
 
     def join(self, mount: str, label: str) -> tuple[MountStats, Counters]:
@@ -74,6 +75,14 @@ class Job:
     def leave(self) -> None:
         """This process no longer keeps the job alive."""
         self._own.leave()
+        while self._shown_in:
+            self._shown_in.pop().unlock(self.id)
+
+    def show_life_in(self, file: LockFile) -> None:
+        """For a container that shares that file's folder with us, and sees neither our processes nor our job."""
+        if file not in self._shown_in:
+            file.share(self.id)
+            self._shown_in.append(file)
 
     def note_disk(self, is_stalled: bool) -> None:
         """Say whether this process is stuck on the cache's disk.
@@ -120,7 +129,11 @@ class Job:
                     os.unlink(path)
         return running
 
-    def is_running(self, job: str) -> bool:
+    def is_running(self, job: str, shown_in: LockFile | None = None) -> bool:
+        if shown_in:
+            if not shown_in.try_lock(id_of(job)):
+                return True
+            shown_in.unlock(id_of(job))
         pid, _, started = job.partition("-")
         with contextlib.suppress(psutil.Error, ValueError, KeyError):  # at exit, psutil misses its own module
             first = psutil.Process(int(pid))

@@ -58,6 +58,11 @@ class LockFile(Descriptor):
         del self._held[number]
         return False
 
+    def share(self, number: int) -> None:
+        """Take a lock that any number of processes can hold in this way, and that keeps `try_lock` out."""
+        self._held[number] = None
+        try_lock(self.fd, _FIRST_LOCK + number, shared=True)
+
     def unlock(self, number: int) -> None:
         if self.is_open():
             unlock(self.number, _FIRST_LOCK + number)

@@ -116,8 +116,16 @@ def _mounting(device: str, fuse: bool) -> str:
     """Mount ids and device numbers are reused at once. Inode numbers in sysfs and disk sequence numbers are not."""
     with contextlib.suppress(OSError):
         number = stat(f"/sys/class/bdi/{device}").st_ino if fuse else _first_line(f"/sys/dev/block/{device}/diskseq")
-        return f"{_first_line('/proc/sys/kernel/random/boot_id')} {number}"
+        return f"{boot()} {number}"
     return ""
+
+
+@functools.cache
+def boot() -> str:
+    """Differs each time that the machine starts."""
+    with contextlib.suppress(OSError):
+        return _first_line("/proc/sys/kernel/random/boot_id")
+    return f"{psutil.boot_time() // 10}"
 
 
 def _first_line(path: str) -> str:

@@ -37,6 +37,9 @@ class CacheSettings:
     max_size: int | None = None
     min_free: int | float = 0.15  # an int is bytes, a float is a share of the disk
 
+    def min_free_of(self, disk_size: int) -> int:
+        return self.min_free if isinstance(self.min_free, int) else int(disk_size * self.min_free)
+
     def doubt(self) -> str | None:
         """A bare number is bytes, which for a small one is hardly what was meant."""
         if self.max_size and self.max_size < 1000:

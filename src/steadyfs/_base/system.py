@@ -12,21 +12,27 @@ from stat import S_ISDIR
 
 __all__ = [
     "BINARY",
+    "HAS_SPARSE_FILES",
     "WRITE_SIZE",
     "access",
     "allocate",
+    "allocated",
+    "clone",
     "descriptor_limit",
     "lock_holder",
     "lstat",
     "make_private",
     "pread",
+    "pread_into",
     "pwrite",
     "pwritev",
     "real_open",
     "scandir",
     "set_direct",
     "stat",
+    "try_flock",
     "try_lock",
+    "unlink",
     "unlock",
     "usable_cores",
     "user",
@@ -35,6 +41,7 @@ __all__ = [
 #: For larger writes Linux takes large runs of free pages, which a virtual machine may first have to get from its host.
 #: docs/benchmarks.md has what this is worth.
 WRITE_SIZE = 64 << 10
+HAS_SPARSE_FILES = sys.platform != "win32"
 
 if sys.platform == "win32":
     import msvcrt
@@ -67,9 +74,20 @@ if sys.platform == "win32":
         _call("WriteFile", fd, offset, data, len(data), ctypes.byref(done))
         return done.value
 
-    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
-        exclusive_without_waiting = 3
-        return _call("LockFileEx", fd, offset, exclusive_without_waiting, 0, size, 0, expected=_LOCK_HELD)
+    def try_lock(fd: int, offset: int, size: int = 1, shared: bool = False) -> bool:
+        without_waiting, exclusive = 1, 2
+        flags = without_waiting if shared else without_waiting | exclusive
+        return _call("LockFileEx", fd, offset, flags, 0, size, 0, expected=_LOCK_HELD)
+
+    def try_flock(fd: int, exclusive: bool) -> bool:
+        return True  # a file that is open cannot be removed anyway
+
+    def allocated(found: os.stat_result) -> int:
+        return found.st_size
+
+    def unlink(path: str) -> None:
+        os.chmod(path, 0o600)  # or one that is read-only would stay
+        os.unlink(path)
 
     def unlock(fd: int, offset: int, size: int = 1) -> None:
         _call("UnlockFileEx", fd, offset, 0, size, 0)
@@ -91,7 +109,7 @@ if sys.platform == "win32":
 else:
     import fcntl
     import resource
-    from os import pread
+    from os import pread, unlink
     from os import pwrite as _pwrite
 
     BINARY = 0
@@ -101,11 +119,40 @@ else:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return limit if limit > 0 else 1 << 20
 
+    def try_flock(fd: int, exclusive: bool) -> bool:
+        """This kind of lock lasts while any duplicate or mapping of the descriptor does, in any process."""
+        try:
+            fcntl.flock(fd, fcntl.LOCK_NB | (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH))
+        except OSError as error:
+            return error.errno not in _HELD
+        return True
+
+    def allocated(found: os.stat_result) -> int:
+        return found.st_blocks * 512
+
 
 def usable_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def pread_into(fd: int, buffer: memoryview, offset: int) -> int:
+    if sys.platform == "linux":
+        return os.preadv(fd, [buffer], offset)
+    data = pread(fd, len(buffer), offset)
+    buffer[: len(data)] = data
+    return len(data)
+
+
+def clone(source: int, destination: int) -> bool:
+    """Make a file a copy of another that shares its blocks. False where the disk cannot do that."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            ficlone = 0x40049409
+            fcntl.ioctl(destination, ficlone, source)
+            return True
+    return False
 
 
 def pwrite(fd: int, data: bytes, offset: int) -> None:
@@ -172,9 +219,10 @@ if sys.platform == "linux":
 if sys.platform == "linux" and sys.maxsize > 2**32:
     _FLOCK = struct.Struct("hhqqi4x")
 
-    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
+    def try_lock(fd: int, offset: int, size: int = 1, shared: bool = False) -> bool:
         """Lock a range for this process. The lock ends with the process, and is not inherited."""
-        failed = libc_with_gil.fcntl(fd, fcntl.F_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, size, 0))
+        kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
+        failed = libc_with_gil.fcntl(fd, fcntl.F_SETLK, _FLOCK.pack(kind, 0, offset, size, 0))
         return not failed or ctypes.get_errno() not in _HELD
 
     def unlock(fd: int, offset: int, size: int = 1) -> None:
@@ -190,9 +238,9 @@ if sys.platform == "linux" and sys.maxsize > 2**32:
 
 elif sys.platform != "win32":
 
-    def try_lock(fd: int, offset: int, size: int = 1) -> bool:
+    def try_lock(fd: int, offset: int, size: int = 1, shared: bool = False) -> bool:
         try:
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, size, offset)
+            fcntl.lockf(fd, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX), size, offset)
         except OSError as error:
             return error.errno not in _HELD
         return True

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
+import humanfriendly
+
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://|(?:[a-z0-9]+::)+[a-z0-9]+://|steady::")
 # Up to the last @ of the authority; a password pasted without escaping may also hold a slash.
 _USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/:@\s]*:(?!\d*/|:)[^@\s]*)@")
@@ -56,3 +58,7 @@ def span(seconds: float) -> str:
         return "never"
     unit, length = ("h", 3600) if seconds >= 3600 else ("m", 60) if seconds >= 120 else ("s", 1)
     return f"{seconds / length:.3g}{unit}"
+
+
+def size(count: float) -> str:
+    return humanfriendly.format_size(int(count))

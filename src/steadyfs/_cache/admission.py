@@ -36,7 +36,7 @@ class Admission:
             if store.is_crowded_out():
                 crowded = f"the disk of {printable(store.folder)} has less than min_free left, so it is not caching."
                 self._job.warn("cache", f"{crowded} Free some space, lower min_free, or set dir under [cache].")
-            idle_since = -math.inf if evict_now else self._right_to_evict(store, new.key)
+            idle_since = -math.inf if evict_now else self._right_to_evict(store, _ghost_key(new))
             if idle_since is None:
                 return False
             if not self._make_room(store, missing, idle_since, patience=30 if evict_now else 1):
@@ -70,6 +70,7 @@ class Admission:
             if not locks.try_lock(EVICTING):
                 return self._wait_for_other(store, began, patience)
             try:
+                store.trees.sweep(self._job)
                 running = {id_of(job) for job in self._job.running()}
                 if eviction.evict(store, missing, running, idle_since):
                     return True
@@ -89,3 +90,9 @@ class Admission:
             self._clock.sleep(0.005)
         locks.unlock(EVICTING)
         return True
+
+
+def _ghost_key(new: NewEntry) -> int:
+    """To miss another part of a file is not to miss it again."""
+    part = new.part
+    return part.copy.key_of_span(part.offset, part.offset + len(part.data)) if part else new.key

@@ -2,19 +2,26 @@
 
 import errno
 import math
+import threading
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
-from .._base.clock import Clock
+from .._base.clock import Clock, Timer
 from .._base.job import Job
+from .._base.options import CacheSettings
 from .._base.text import printable
-from .._base.threads import new_lock
+from .._base.threads import new_lock, try_thread
+from . import migration
 from .claims import Claim
 from .disk import STALLED, StallGuard
 from .entry import Entry, NewEntry, short_key
 from .location import Location
+from .sharing import Sharing
 from .store import NOT_THE_DISKS_FAULT, Store
 from .writer import Add, Remove, Touch, Writer
+
+T = TypeVar("T")
 
 _LOOK_EVERY = 0.5  # seconds between looks at whether the folder is still there
 _REST = 5.0  # after a failure
@@ -23,14 +30,18 @@ _LONGEST_NAME = 65535
 
 
 class Cache:
-    def __init__(self, location: Location, job: Job, clock: Clock, guard: StallGuard) -> None:
+    def __init__(self, location: Location, job: Job, clock: Clock, timer: Timer, guard: StallGuard) -> None:
         self.folder = location.folder
         self._location = location
         self._job = job
         self._clock = clock
         self._guard = guard
         self._writer = Writer(self._apply, job, clock, guard)
+        self.sharing = Sharing(self, self._writer, job, clock, timer)
         self._store: Store | None = None
+        self._opened_at = 0.0
+        self._is_migrating = False
+        self._converter: threading.Thread | None = None
         self._opening = new_lock(self)
         self._next_look = 0.0
         self._next_write = 0.0
@@ -62,6 +73,29 @@ class Cache:
         """Whether work that no reader waits for had better hold back."""
         return self._writer.has_backlog
 
+    @property
+    def is_migrating(self) -> bool:
+        """While large files are moved out of format 1, reads had better wait than fetch them again."""
+        return self.store() is not None and self._is_migrating
+
+    def use(self, action: Callable[[Store], T]) -> T | None:
+        """None if there is no store, or what the action is about has been evicted, or the disk fails."""
+        store = self.store()
+        try:
+            return action(store) if store else None
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._failed(error)
+            return None
+
+    def use_detached(self, action: Callable[[Store], T], while_waiting: Callable[[], None] = lambda: None) -> T | None:
+        """For an action that writes, on a reader's own thread."""
+        return self.use(lambda store: self._guard.run_detached(partial(action, store), while_waiting))
+
+    def note_damage(self) -> None:
+        self._warn("holds a damaged entry")
+
     # Reading
 
     def find(self, key: int) -> Entry | None:
@@ -76,16 +110,21 @@ class Cache:
             return None
         return entry if entry is not None and entry.pack else None
 
-    def load(self, key: int, entry: Entry, checked: float | None = None) -> bytes | None:
+    def load(self, key: int, entry: Entry, checked: float | None = None, is_use: bool = True) -> bytes | None:
         """The entry's bytes, or None if they are gone or damaged. `checked` is when the source vouched for them."""
         data = self._read(key, entry) if entry.queued_data is None else entry.queued_data
-        if data is None:
-            return None
+        if data is None or not is_use:
+            return data
         if checked is not None:
             self._touch(entry, checked, checked)
         elif not 0 <= (now := self._clock.time()) - entry.used < _TOUCH_EVERY or entry.job != self._job.id:
             self._touch(entry, None, now)
         return data
+
+    def note_use(self, key: int) -> None:
+        """For a file that stays open."""
+        if entry := self.find(key):
+            self._touch(entry, None, self._clock.time())
 
     def is_trusted(self, entry: Entry, holds: float) -> bool:
         """Whether it may be served unchecked, if a check holds for this many seconds."""
@@ -109,14 +148,15 @@ class Cache:
         store = self._store  # also one that stalls, which may be over in a moment
         if store is None or self._clock.monotonic() < self._next_write:
             return None
-        if len(new.data) > store.max_size or len(new.name) > _LONGEST_NAME:
+        if new.size > store.max_size or len(new.name) > _LONGEST_NAME:
             return None
         has_waited_for_room = is_background and not self._guard.is_stalled
         if self._writer.is_full and not has_waited_for_room:
             return None
         add = Add(new, claim, evict_now)
         # A reader's process may be ended as soon as it has its answer, as those of a multiprocessing.Pool are.
-        self._writer.submit(add, is_urgent=not is_background)
+        # After a range, though, it goes on reading, and the writer would only be in its way.
+        self._writer.submit(add, is_urgent=not is_background and bool(new.checked))
         return add
 
     def doubt(self, entry: Entry) -> None:
@@ -146,7 +186,7 @@ class Cache:
             data = store.load(key, entry)
             if data is not None:
                 return data
-            self._warn("holds a damaged entry")
+            self.note_damage()
         except FileNotFoundError:  # evicted
             pass
         except OSError as error:
@@ -172,7 +212,8 @@ class Cache:
             if self._clock.monotonic() >= self._next_look:
                 self._open_or_refresh()
         finally:
-            self._next_look = self._clock.monotonic() + (_LOOK_EVERY if self._store or self.is_stalled else _REST)
+            pause = _LOOK_EVERY / 20 if self._is_migrating else _LOOK_EVERY
+            self._next_look = self._clock.monotonic() + (pause if self._store or self.is_stalled else _REST)
             self._opening.release()
 
     def _open_or_refresh(self) -> None:
@@ -186,11 +227,36 @@ class Cache:
             self._store.index.header()
             self._store.packs.close_removed()
         elif self.folder:
-            self._store = self._guard.run_detached(partial(Store, self.folder, settings, self._guard.disk, self._clock))
+            self._store = open_store(self.folder, settings, self._guard, self._clock)
+            self._opened_at = self._clock.monotonic()
+            self._is_migrating = True
             if doubt := settings.doubt():
                 self._job.warn("units", doubt)
+        if self._store and self._is_migrating:
+            self._go_on_migrating(self._store)
         if self._location.problem:
             self._job.warn("location", self._location.problem)
+
+    def _go_on_migrating(self, store: Store) -> None:
+        is_unfinished = False  # also if the disk fails, or reads would wait for ever
+        try:
+            is_unfinished = migration.is_unfinished(store, self._guard.disk)
+            if is_unfinished and not (self._converter and self._converter.is_alive()):
+                self._converter = try_thread(self._convert)
+        finally:
+            self._is_migrating = is_unfinished and self._converter is not None
+
+    def _convert(self) -> None:
+        def progress(state: str) -> None:
+            if self._clock.monotonic() - self._opened_at > 3:
+                self._job.warn("migration", f"moving the cache's large files to its new format: {state}", every=10)
+
+        try:
+            if store := self._store:
+                migration.convert(store, self._guard.disk, progress)
+        except OSError as error:
+            self._failed(error)
+            self._is_migrating = False
 
     def _failed(self, error: OSError) -> None:
         if error.errno == errno.ENOENT and self._store:
@@ -205,3 +271,11 @@ class Cache:
     def _warn(self, what: str) -> None:
         message = f"the cache in {printable(self.folder)} {what}. Reads go to the source where they must."
         self._job.warn("cache", message)
+
+
+def open_store(folder: str, settings: CacheSettings, guard: StallGuard, clock: Clock) -> Store:
+    def open_it() -> Store:
+        migration.move_files(folder, guard.disk, clock)
+        return Store(folder, settings, guard.disk, clock)
+
+    return guard.run_detached(open_it)

@@ -1,10 +1,13 @@
 """Every call that the cache makes to its disk, and noticing when one of them does not return."""
 
+import contextlib
 import dataclasses
 import errno
+import io
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
@@ -29,25 +32,51 @@ def _names_in(folder: str) -> list[str]:
         return [entry.name for entry in entries]
 
 
+def _make_read_only(path: str) -> None:
+    """Its time is set back, so that even a write within the clock's present tick moves it."""
+    earlier = time.time() - 2
+    os.utime(path, (earlier, earlier))
+    os.chmod(path, 0o400)
+
+
+def _remove_tree(folder: str) -> None:
+    """With what is read-only in it. It reports no error."""
+    with contextlib.suppress(OSError):
+        os.chmod(folder, 0o700)
+        with system.scandir(folder) as entries:
+            children = [(entry.path, entry.is_dir(follow_symlinks=False)) for entry in entries]
+        for path, is_folder in children:
+            with contextlib.suppress(OSError):
+                _remove_tree(path) if is_folder else system.unlink(path)
+        os.rmdir(folder)
+
+
 @dataclass(frozen=True, slots=True)
 class Disk:
     """Each may raise OSError, or not return. Tests pass one that does."""
 
     pread: Callable[[int, int, int], bytes] = system.pread
+    pread_into: Callable[[int, memoryview, int], int] = system.pread_into
     pwrite: Callable[[int, bytes, int], None] = system.pwrite
     pwritev: Callable[[int, list[bytes], int], None] = system.pwritev
     allocate: Callable[[int, int, int], None] = system.allocate
     open: Callable[[str, int], Descriptor] = Descriptor
+    open_file: Callable[[str], io.FileIO] = io.FileIO
     open_locks: Callable[[str], LockFile] = LockFile.at
     is_at: Callable[[LockFile, str], bool] = LockFile.is_at
     stat: Callable[[str | int], os.stat_result] = system.stat
     truncate: Callable[[str | int, int], None] = os.truncate
-    unlink: Callable[[str], None] = os.unlink
+    unlink: Callable[[str], None] = system.unlink
+    rename: Callable[[str, str], None] = os.rename
+    link: Callable[[str, str], None] = os.link
+    mkdir: Callable[[str, int], None] = os.mkdir
+    chmod: Callable[[str, int], None] = os.chmod
+    make_read_only: Callable[[str], None] = _make_read_only
     names_in: Callable[[str], list[str]] = _names_in
     make_private: Callable[[str], None] = system.make_private
     usage: Callable[[str], Any] = shutil.disk_usage
     temporary_file: Callable[[str], IO[bytes]] = lambda folder: tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-    remove_tree: Callable[[str], None] = lambda folder: shutil.rmtree(folder, ignore_errors=True)
+    remove_tree: Callable[[str], None] = _remove_tree
 
     def wrapped(self, wrap: Callable[[Callable[..., Any]], Any]) -> "Disk":
         return Disk(*(wrap(getattr(self, field.name)) for field in dataclasses.fields(self)))
@@ -77,7 +106,7 @@ class StallGuard:
             self._set_stalled(True)
             self._watcher.start()
 
-    def run_detached(self, action: Callable[[], T]) -> T:
+    def run_detached(self, action: Callable[[], T], while_waiting: Callable[[], None] = lambda: None) -> T:
         """For a reader's own thread, which must not be lost to the disk. Raises TimeoutError if that stalls."""
         self.ask_the_job()
         if not self.is_stalled:
@@ -85,6 +114,7 @@ class StallGuard:
             while not self.is_stalled:
                 if detached.wait(_TICK / 4):
                     return detached.result()
+                while_waiting()
         raise TimeoutError(errno.ETIMEDOUT, STALLED)
 
     def _watched(self, function: Callable[..., T]) -> Callable[..., T]:

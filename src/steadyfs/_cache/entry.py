@@ -1,12 +1,19 @@
-"""What the cache holds of one file, or one block of a file."""
+"""What the cache holds of one file."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
-#: What an entry holds: a whole file, the size of a large one, or a block of a large one.
-WHOLE, HEAD, BLOCK = range(3)
+from .names import key_of
+
+#: Where an entry's bytes are: in a pack, or in a shared copy. The two numbers between are format 1's.
+WHOLE, COPY = 0, 3
+#: What an entry of a shared copy has for the number of its pack.
+NO_PACK = (1 << 32) - 1
+#: Larger files are kept as shared copies.
+SMALL = 1 << 20
 _LOW_HALF = (1 << 64) - 1
 _SEALED = struct.Struct("<Qd")
 
@@ -35,6 +42,10 @@ class Entry:
         """In its pack."""
         return self.offset + self.size + self.name_size
 
+    @property
+    def copy_id(self) -> str:
+        return _copy_id(self.short_key, self.tag)
+
     def has_content_of(self, other: "Entry") -> bool:
         return self.tag == other.tag and self.checksum == other.checksum
 
@@ -62,6 +73,44 @@ class Entry:
 
 
 @dataclass(slots=True)
+class Copy:
+    """Says which shared copy is meant: one version of one file."""
+
+    name: bytes
+    tag: int
+    size: int
+    key: int = field(init=False)
+    id: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = key_of(self.name)
+        self.id = _copy_id(short_key(self.key), self.tag)
+
+    @property
+    def packed_size(self) -> bytes:
+        """What its entry has for bytes."""
+        return self.size.to_bytes(8, "little")
+
+    def key_of_span(self, start: int, end: int) -> int:
+        """For a claim or a ghost."""
+        return key_of(b"%s %d %d" % (self.id.encode(), start, end))
+
+
+class Part(NamedTuple):
+    """Whole ranges for a shared copy, or none."""
+
+    copy: Copy
+    offset: int = 0
+    data: bytes = b""
+    reserves_all: bool = False  # take the room for the whole copy
+
+    def entry(self, job: int, checked: float, used: float) -> "NewEntry":
+        """With `checked` 0 it says nothing about the file as it is now, and leaves an entry that does."""
+        copy = self.copy
+        return NewEntry(copy.key, copy.name, copy.packed_size, copy.tag, COPY, job, checked, used, self)
+
+
+@dataclass(slots=True)
 class NewEntry:
     key: int
     name: bytes
@@ -71,6 +120,11 @@ class NewEntry:
     job: int
     checked: float
     used: float
+    part: Part | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.part.data if self.part else self.data)
 
     def entry(self) -> Entry:
         """As it is before it has a place."""
@@ -90,6 +144,10 @@ class NewEntry:
 def short_key(key: int) -> int:
     """The half of a key that finds its entry. The other is part of the checksum."""
     return key & _LOW_HALF
+
+
+def _copy_id(short_key: int, tag: int) -> str:
+    return f"{short_key:016x}-{tag:016x}"
 
 
 def checksum_of(key: int, data: bytes, tag: int, kind: int) -> int:

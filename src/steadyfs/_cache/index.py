@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from .._base.clock import Clock
 from .._base.threads import new_lock
 from .disk import Disk
-from .entry import Entry
+from .entry import NO_PACK, Entry
 
 BUCKET = 4096
 _CELL = struct.Struct("<QQQIIIHHIIdd")
@@ -23,7 +23,8 @@ _cell_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(
 _FREE = bytes(CELL)
 _GHOSTS = BUCKET - 8 * CELL  # where a bucket's entries end and its ghosts begin
 _USE = struct.Struct("<IIdd")  # the end of a cell
-_HEADER = struct.Struct("<QQQQ")
+_HEADER = struct.Struct("<QQQQQ")
+_header_fields = operator.attrgetter("buckets", "open_pack", "open_pack_size", "other_packs_size", "copies_size")
 _CHECKSUM = struct.Struct("<Q")
 #: Seconds for which a miss is not put down to a table that has grown. At worst that costs one more fetch.
 _HEADER_HOLDS = 0.01
@@ -43,10 +44,11 @@ class Header:
     open_pack: int  # where the next entry goes; 0 for none
     open_pack_size: int
     other_packs_size: int
+    copies_size: int
 
     @property
     def total_size(self) -> int:
-        return BUCKET + self.buckets * BUCKET + self.other_packs_size + self.open_pack_size
+        return BUCKET + self.buckets * BUCKET + self.other_packs_size + self.open_pack_size + self.copies_size
 
 
 class Index:
@@ -145,7 +147,7 @@ class Index:
             self._clock.sleep(min(waited / 4, 0.01))
 
     def write_header(self, header: Header) -> None:
-        raw = _HEADER.pack(header.buckets, header.open_pack, header.open_pack_size, header.other_packs_size)
+        raw = _HEADER.pack(*_header_fields(header))
         self._disk.pwrite(self.file.fd, raw + _CHECKSUM.pack(xxh3_64_intdigest(raw)), 0)
         self._mask = header.buckets - 1
 
@@ -181,7 +183,7 @@ class Index:
         cells = []
         for at in range(0, _GHOSTS, CELL):
             entry = Entry(*_CELL.unpack_from(bucket, at))
-            is_alive = entry.pack in packs and self._bucket_of(entry.short_key) == start
+            is_alive = (entry.pack in packs or entry.pack == NO_PACK) and self._bucket_of(entry.short_key) == start
             cells.append(bucket[at : at + CELL] if is_alive else _FREE)
         return b"".join(cells)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import math
 import os
 import sys
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from .._base.system import access, user
 from .._base.text import printable
 from .quotas import Quota, quota_on
 
-FORMAT = 1
+FORMAT = 2
 #: Folders that a scheduler makes for one job, and removes after it.
 JOB_SCRATCH = ("SLURM_TMPDIR", "PBS_JOBFS", "_CONDOR_SCRATCH_DIR", "LOCAL_SCRATCH", "LSCRATCH")
 
@@ -57,6 +58,16 @@ def _place(parent: str, settings: CacheSettings, quota: Quota | None, problem: s
         most = quota.size // 2 if settings.max_size is None else min(settings.max_size, quota.size * 9 // 10)
         settings = dataclasses.replace(settings, max_size=most)
     return Location(os.path.join(parent, f"steadyfs-v{FORMAT}-{user()}"), settings, problem)
+
+
+def most_for_temp_file(location: Location, table: MountTable, folder: str, is_vital: bool) -> float:
+    """The size that a private copy may have there, whatever the disk says is free."""
+    quota = quota_on(folder, table)
+    if quota and quota.size is not None:
+        return quota.size * 9 // 10 - (location.settings.max_size or 0)
+    mount = table.resolve(folder).mount
+    is_risky = folder != location.folder and (quota is not None or mount.in_memory or mount.remote)
+    return 0 if is_risky and not is_vital else math.inf
 
 
 def memory_folder(table: MountTable) -> str:

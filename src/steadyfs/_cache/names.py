@@ -1,4 +1,4 @@
-"""An entry's name: its source, its path or URL, and for a block its number, with NULs between them."""
+"""An entry's name: its source and its path or URL, with a NUL between them."""
 
 import os
 
@@ -10,10 +10,6 @@ key_of = xxh3_128_intdigest
 
 def join(*parts: str) -> str:
     return "\0".join(parts)
-
-
-def of_block(name: bytes, number: int) -> bytes:
-    return b"%s\0%d" % (name, number)
 
 
 def path_of(name: bytes) -> str:

@@ -8,6 +8,7 @@ from .._base.descriptor import Descriptor
 from .._base.system import descriptor_limit
 from .._base.threads import new_lock
 from .disk import Disk
+from .entry import NO_PACK
 
 _NAME = re.compile(r"pack-([0-9a-f]{8})")
 
@@ -52,7 +53,7 @@ class Packs:
     def create(self) -> int:
         """Numbers are random, so that an old entry never points into a new pack."""
         while True:
-            pack = int.from_bytes(os.urandom(4)) or 1
+            pack = int.from_bytes(os.urandom(4)) % NO_PACK or 1
             with contextlib.suppress(FileExistsError):
                 self._writable = {pack: self._disk.open(self._path(pack), os.O_RDWR | os.O_CREAT | os.O_EXCL)}
                 return pack

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from .._base.clock import Clock
 from .._base.descriptor import Descriptor
+from .._base.job import Job
 from .._base.options import CacheSettings
+from .copies import Copies
 from .disk import Disk
-from .entry import Entry, NewEntry, checksum_of, short_key
+from .entry import COPY, NO_PACK, WHOLE, Entry, NewEntry, Part, checksum_of, short_key
 from .index import BUCKET, Header, Index, power_of_two_within
 from .packs import Packs
+from .trees import DISK_USE, Layout, Trees
 
 #: Errors that say nothing about an entry or the cache's disk.
 NOT_THE_DISKS_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBADF)
@@ -27,18 +30,20 @@ class Store:
         self._index_path = os.path.join(folder, "index")
         self.index = Index(self._index_path, disk, clock)
         self.packs = Packs(folder, disk)
+        self.copies = Copies(folder, disk)
+        self.trees = Trees(folder, self.copies, self.index, disk)
         usage = disk.usage(folder)
         self.max_size: int = (usage.free + self.size()) // 2 if settings.max_size is None else settings.max_size
-        self.min_free = (
-            settings.min_free if isinstance(settings.min_free, int) else int(usage.total * settings.min_free)
-        )
+        self.min_free = settings.min_free_of(usage.total)
         self.pack_size = min(max(self.max_size // 64, BUCKET), 1 << 30)
         self._below_min_free = 0
         self._spendable = 0  # bytes that may be written before the disk is looked at again
 
     def size(self) -> int:
         header = self.index.header()
-        return header.total_size if header else sum(found.st_size for found in self.packs.stats().values())
+        if header:
+            return header.total_size
+        return sum(found.st_size for found in self.packs.stats().values()) + self._copies_on_disk()
 
     def is_crowded_out(self) -> bool:
         """Whether other files leave the cache no room at all."""
@@ -49,6 +54,9 @@ class Store:
 
     def load(self, key: int, entry: Entry) -> bytes | None:
         """The entry's bytes; None if they are damaged. FileNotFoundError if they have been evicted."""
+        if entry.kind == COPY:
+            size = self.copies.packed_size(entry.copy_id)
+            return size if checksum_of(key, size, entry.tag, COPY) == entry.checksum else None
         if entry.size > _LARGEST_ENTRY:
             return None
         file = self.packs.for_reading(entry.pack)
@@ -61,14 +69,18 @@ class Store:
         return None
 
     def name(self, entry: Entry) -> bytes:
+        if entry.kind == COPY:
+            return self.copies.name(entry.copy_id)
         file = self.packs.for_reading(entry.pack)
         return self._disk.pread(file.fd, entry.name_size, entry.offset + entry.size)
 
     def add_or_lack(self, new_entries: Sequence[NewEntry], force: bool = False) -> int:
-        """Add all or none. Returns 0, or how many bytes of room are missing.
+        """Add all or none, or one part of a shared copy. Returns 0, or how many bytes of room are missing.
 
         The bytes are written before the entries that point to them, so a kill leaves unused bytes at worst.
         """
+        if part := new_entries[0].part:
+            return self._fill_or_lack(new_entries[0], part, force)
         parts = [part for new in new_entries for part in (new.data, new.name)]
         size = sum(map(len, parts))
         if not force and (missing := self._missing_on_disk(size)):
@@ -92,6 +104,46 @@ class Store:
             self._publish(entries, self.header())
         return 0
 
+    def _fill_or_lack(self, new: NewEntry, part: Part, force: bool) -> int:
+        if not force and (missing := self._missing_on_disk(self.copies.cost_of(part))):
+            return missing
+        with self.index:
+            header = self.header()
+            stored = self.index.find(short_key(new.key))
+            stored = stored if stored and stored.pack else None
+            if stored and not new.checked and stored.tag != new.tag:  # a newer version has been seen
+                return 0
+            entry = new.entry()
+            entry.pack = NO_PACK
+            if stored and not new.checked and stored.is_sealed():
+                entry = entry.touched(new.job, stored.checked, new.used)
+            cost = self.copies.cost_of(part)
+            if not force and cost and (missing := self._missing_in_budget(header, cost, [entry])):
+                return missing
+            header.copies_size += cost
+            self.index.write_header(header)
+            self.copies.prepare(part)
+            takes_over_from_pack = stored is not None and stored.kind == WHOLE and stored.tag == new.tag
+            if takes_over_from_pack:  # so that a kill loses nothing
+                self.copies.write(part)
+            self._publish([entry], header)
+        if not takes_over_from_pack:
+            self.copies.write(part)
+        return 0
+
+    def entry_of_copy(self, id: str) -> Entry | None:
+        entry = self.index.find(int(id.partition("-")[0], 16))
+        return entry if entry and entry.kind == COPY and entry.copy_id == id else None
+
+    def hold_tree(self, layout: Layout, job: Job) -> str | None:
+        place = self.trees.place_of(layout)
+        with self.index:
+            if self.trees.hold(place, job):
+                header = self.header()
+                header.copies_size += DISK_USE
+                self.index.write_header(header)
+        return self.trees.build(place, layout)
+
     def touch(self, entry: Entry) -> None:
         """Write down its last use and its last check."""
         stored = entry if self.index.is_in_its_bucket(entry) else self._stored(entry)
@@ -110,6 +162,17 @@ class Store:
             stored = self._stored(entry)
             if stored and not (unless_moved and stored.pack != entry.pack):
                 self.index.free(stored.cell)
+        if entry.kind == COPY:
+            self.remove_copy(entry.copy_id)
+
+    def remove_copy(self, id: str) -> None:
+        with self.index:
+            header = self.header()
+            header.copies_size = max(header.copies_size - self.copies.disk_use(id), 0)
+            blocks = self.copies.remove(id)
+            self.index.write_header(header)
+        del blocks
+        self._spendable = 0
 
     def remove_packs(self, packs: list[int]) -> None:
         with self.index:
@@ -128,6 +191,16 @@ class Store:
             self._count_other_packs(header)
             self.index.write_header(header)
         self._spendable = 0
+
+    def recount_copies(self) -> None:
+        """Likewise. They can be too many to count under the lock, so what is added meanwhile may count twice."""
+        with self.index:
+            before = self.header().copies_size
+        size = self._copies_on_disk()
+        with self.index:
+            header = self.header()
+            header.copies_size = size + max(header.copies_size - before, 0)
+            self.index.write_header(header)
 
     def shorten_pack(self, pack: int, size: int, beyond: list[Entry]) -> None:
         """Remove the end of a pack that is no longer the open one, and the entries that lie there."""
@@ -149,7 +222,7 @@ class Store:
         if header is None:
             # From the start there are cells for ghosts, even beside a few large files.
             least = min(max(self.max_size // 200 // BUCKET, 1), 1024)
-            header = Header(self.index.buckets_on_disk() or power_of_two_within(least), 0, 0, 0)
+            header = Header(self.index.buckets_on_disk() or power_of_two_within(least), 0, 0, 0, self._copies_on_disk())
             self.index.truncate(BUCKET + header.buckets * BUCKET)
             self._count_other_packs(header)
             self.index.write_header(header)
@@ -183,6 +256,9 @@ class Store:
         stats = self.packs.stats()
         stats.pop(header.open_pack, None)
         header.other_packs_size = sum(found.st_size for found in stats.values())
+
+    def _copies_on_disk(self) -> int:
+        return sum(map(self.copies.disk_use, self.copies.ids())) + DISK_USE * len(self.trees.names())
 
     def _missing_in_budget(self, header: Header, size: int, entries: list[Entry]) -> int:
         room = self.max_size - header.total_size - size

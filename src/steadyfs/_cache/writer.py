@@ -14,7 +14,7 @@ from .._base.threads import AtExit, is_exiting, new_lock, try_thread
 from .admission import Admission
 from .claims import Claim
 from .disk import StallGuard
-from .entry import Entry, NewEntry, short_key
+from .entry import COPY, Entry, NewEntry, short_key
 from .store import Store
 
 #: Waking for each entry would cost as much as storing it.
@@ -30,10 +30,11 @@ _WEIGHT_OF_CLAIM = 64 << 10
 
 
 class Change:
-    __slots__ = ("short_key", "weight")
+    __slots__ = ("copy_id", "short_key", "weight")
 
-    short_key: int
+    short_key: int  # 0 if look-ups are not to see it
     weight: int
+    copy_id: str | None  # of the shared copy whose bytes it changes
 
     def visible(self) -> Entry | None:
         """What a look-up finds until the change has been made."""
@@ -44,8 +45,9 @@ class Add(Change):
     __slots__ = ("claim", "evict_now", "is_stored", "new")
 
     def __init__(self, new: NewEntry, claim: Claim, evict_now: bool) -> None:
-        self.short_key = short_key(new.key)
-        self.weight = len(new.data) + _WEIGHT_OF_CLAIM
+        self.short_key = short_key(new.key) if new.checked else 0
+        self.weight = new.size + _WEIGHT_OF_CLAIM
+        self.copy_id = new.part.copy.id if new.part else None
         self.new = new
         self.claim = claim
         self.evict_now = evict_now
@@ -61,6 +63,7 @@ class _OfEntry(Change):
     def __init__(self, entry: Entry) -> None:
         self.short_key = entry.short_key
         self.weight = _LEAST_WEIGHT
+        self.copy_id = entry.copy_id if entry.kind == COPY and isinstance(self, Remove) else None
         self.entry = entry
 
 
@@ -86,6 +89,8 @@ class Writer:
         """`apply` runs an action on the store if there is one, and deals with its errors."""
         #: By short key.
         self.latest: dict[int, Change] = {}
+        #: By the id of a shared copy, in order. Each tuple is replaced, so that readers need no lock.
+        self.by_copy: dict[str, tuple[Change, ...]] = {}
         self._apply = apply
         self._clock = clock
         self._guard = guard
@@ -119,6 +124,8 @@ class Writer:
             self._queue.append(change)
             self._weight += change.weight
             self.latest[change.short_key] = change
+            if change.copy_id:
+                self.by_copy[change.copy_id] = (*self.by_copy.get(change.copy_id, ()), change)
             if isinstance(change, Add) and self._keeps_claims and not self._guard.is_stalled:
                 change.claim.hand_over()
             if is_urgent:
@@ -175,7 +182,7 @@ class Writer:
         with self._one_at_a_time:
             with self._lock:
                 changes = list(itertools.islice(self._queue, _MOST_AT_ONCE))
-            for _, group in itertools.groupby(changes, type):
+            for _, group in itertools.groupby(changes, _batch_of):
                 alike = list(group)
                 try:
                     self._apply(partial(self._make, alike))
@@ -219,8 +226,16 @@ class Writer:
                     change.is_stored = bool(change.is_stored)
                 if self.latest.get(change.short_key) is change:
                     del self.latest[change.short_key]
+                if change.copy_id:
+                    self._forget_first(change.copy_id)
                 self._weight -= change.weight
                 self._queue.popleft()
+
+    def _forget_first(self, copy_id: str) -> None:
+        if rest := self.by_copy[copy_id][1:]:
+            self.by_copy[copy_id] = rest
+        else:
+            del self.by_copy[copy_id]
 
     @contextlib.contextmanager
     def _without_claims(self) -> Iterator[None]:
@@ -236,3 +251,8 @@ class Writer:
         for change in list(self._queue):
             if isinstance(change, Add):
                 change.claim.release()
+
+
+def _batch_of(change: Change) -> object:
+    """Neighbours with the same answer are made together."""
+    return change if change.copy_id else type(change)

@@ -4,12 +4,12 @@ import dataclasses
 import glob
 import os
 from collections.abc import Callable
-from functools import partial
 
 import click
 
 from .._base.text import is_url, redact
-from .._cache import upkeep
+from .._cache import migration, upkeep
+from .._cache.cache import open_store
 from .._cache.store import Store
 from .._read.routing import absolute, is_below, unwrap
 from .._read.walk import glob_matcher
@@ -21,12 +21,10 @@ from .output import counted
 def existing_store() -> Store | None:
     runtime = current_runtime()
     folder = runtime.cache.folder
-    if not (folder and os.path.isdir(folder)):
+    if not (folder and (os.path.isdir(folder) or os.path.isdir(migration.old_folder(folder)))):
         return None
     try:
-        return runtime.guard.run_detached(
-            partial(Store, folder, runtime.location.settings, runtime.guard.disk, runtime.clock)
-        )
+        return open_store(folder, runtime.location.settings, runtime.guard, runtime.clock)
     except TimeoutError as error:
         raise TimeoutError(error.errno, "The cache's disk is not answering", folder) from None
 
@@ -40,7 +38,7 @@ def verify(as_json: bool) -> int:
     found = upkeep.Findings()
     if store:
         found = upkeep.verify(store)
-        found.leftovers += runtime.temp_files.sweep()
+        found.leftovers += runtime.temp_files.sweep() + store.trees.sweep(runtime.job)
     if as_json:
         output.say_json({"cache_folder": runtime.cache.folder, **dataclasses.asdict(found)})
     else:
@@ -65,6 +63,8 @@ def clear(paths: tuple[str, ...], as_json: bool) -> None:
     if store:
         removed = upkeep.clear(store, matches)
         runtime.temp_files.sweep()
+        store.trees.sweep(runtime.job)
+        store.recount_copies()
     if as_json:
         output.say_json({"cache_folder": runtime.cache.folder, "entries": removed.entries, "bytes": removed.bytes})
     else:

@@ -3,9 +3,9 @@
 import json
 
 import click
-import humanfriendly
 
 from .._base.text import printable
+from .._base.text import size as size
 
 OK = 0
 FAILED = 1
@@ -24,10 +24,6 @@ def note(line: str) -> None:
 
 def say_json(report: object, indent: int | None = 2) -> None:
     click.echo(json.dumps(report, indent=indent))
-
-
-def size(count: float) -> str:
-    return humanfriendly.format_size(int(count))
 
 
 def counted(number: float, singular: str, plural: str | None = None) -> str:

@@ -51,7 +51,9 @@ def cache_report() -> dict[str, Any]:
     size = store.size()
     above_min_free = shutil.disk_usage(store.folder).free - store.min_free
     room = max(min(store.max_size - size, above_min_free), 0)
-    return {"folder": folder, "size": size, "max_size": store.max_size, "min_free": store.min_free, "room": room}
+    header = store.index.header()
+    report = {"folder": folder, "size": size, "large_files_size": header.copies_size if header else 0}
+    return report | {"max_size": store.max_size, "min_free": store.min_free, "room": room}
 
 
 def _mounts() -> list[dict[str, Any]]:
@@ -85,6 +87,8 @@ def _show(report: dict[str, Any]) -> None:
     if "room" in cache:
         size, most, room, floor = (output.size(cache[key]) for key in ("size", "max_size", "room", "min_free"))
         output.say(f"  {size} used of max_size {most}; room for {room} more, keeping min_free {floor}")
+        if cache["large_files_size"]:
+            output.say(f"  {output.size(cache['large_files_size'])} of that is in shared copies of large files")
     else:
         output.say("  empty")
     if not report["mounts"]:

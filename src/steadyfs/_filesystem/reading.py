@@ -7,10 +7,11 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from .._base.errors import SourceUnavailableError
+from .._read.files import Use
 from .._read.routing import Target
 from .._runtime import current_runtime
 from .._source.backend import Span
-from .._stream import as_raw_file
+from .._stream import as_raw_file, buffer_size
 from .listing import ListingMethods
 
 _HINTS_AT_ONCE = 256
@@ -76,8 +77,8 @@ class ReadingMethods(ListingMethods):
         return [parts[path] if isinstance(parts[path], Exception) else next(parts[path]) for path in paths]
 
     def _open_for_reading(self, path: str) -> _File:
-        content = current_runtime().files.open(self._locate(path))
-        file = _File(as_raw_file(content))
+        content = current_runtime().files.open(self._locate(path), Use.STREAM)
+        file = _File(as_raw_file(content), buffer_size(content))
         file.fs = self
         file.path = path
         file.size = content.size
@@ -130,7 +131,7 @@ def _is_pattern(name: str) -> bool:
 
 
 def _read_slices(target: Target, slices: list[slice]) -> list[bytes]:
-    with contextlib.closing(current_runtime().files.open(target)) as content:
+    with contextlib.closing(current_runtime().files.open(target, Use.PARTS)) as content:
         size = content.size
         bounds = (part.indices(size) for part in slices)
         return content.read_spans([Span(start, end) for start, end, _ in bounds])

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from . import in_place
+from . import descriptors, in_place
 from .originals import home_for
 from .outages import answering, iterating, walking
 from .roots import Roots
@@ -91,6 +91,7 @@ class Patches:
         stand_ins = StandIns(self._roots)
         self._patch_open(stand_ins)
         self._patch_os(stand_ins)
+        self._patch_descriptor_calls()
         self._patch_walks_and_globs()
         if sys.version_info >= (3, 14):
             self._patch_path_tests()
@@ -137,6 +138,14 @@ class Patches:
             plain = self._wrap_in_place(original, answering) if in_place.is_possible(original) else original
             self._replace(os.path, name, functools.partial(stand_ins.test, follow, kind), plain)
         self._wrap(os.path, ["ismount"], answering)
+
+    def _patch_descriptor_calls(self) -> None:
+        self._replace(os, "fstat", descriptors.fstat)
+        self._wrap(os, descriptors.OTHERS, descriptors.on_real_file)
+        self._wrap(os, descriptors.REMOVALS, descriptors.removing)
+        for module, names in descriptors.LOCKS.items():
+            with contextlib.suppress(ImportError):  # Windows
+                self._wrap(importlib.import_module(module), names, descriptors.locking)
 
     def _patch_walks_and_globs(self) -> None:
         self._wrap(os, ["walk", "fwalk"], walking)

@@ -4,16 +4,20 @@ import io
 import os
 import stat as modes
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from .. import _files, _image
 from .._base.errors import SourceUnavailableError
+from .._read.files import Use
 from .._read.items import Item
 from .._read.metadata import AccessItem, InfoItem, ListingItem, Metadata
 from .._runtime import current_runtime
 from .._source.backend import Child
 from .._source.faults import NotAFileError
 from .._stream import Stream
+from . import descriptors
+from .open_files import OpenFile
 from .outages import OutageGuard
 from .roots import Roots
 
@@ -32,7 +36,9 @@ class StandIns:
             return original(file, mode, *args, **kwargs)
         kwargs = {key: value for key, value in kwargs.items() if key not in ("opener", "closefd")}
         try:
-            return _files.open_target(target, mode, *args, **kwargs)
+            return _files.open_target(
+                target, Use.FOLLOWED, partial(OpenFile, name=os.fspath(file)), mode, *args, **kwargs
+            )
         except NotAFileError as error:
             opened = error.opened
             return original(file, mode, *args, **kwargs, opener=lambda *_: os.dup(opened.fileno()))
@@ -40,12 +46,14 @@ class StandIns:
     def open_image(self, original: Callable[..., Any], /, fp: Any, *args: Any, **kwargs: Any) -> Any:
         raw = fp.raw if isinstance(fp, io.BufferedReader) else fp
         if isinstance(raw, Stream) or self.target(fp):
-            return _image.open_image(fp, *args, **kwargs)
+            return _image.open_like_pillow(fp, *args, **kwargs)
         return original(fp, *args, **kwargs)
 
     def stat(
         self, original: Callable[..., Any], /, path: Any, *, dir_fd: Any = None, follow_symlinks: bool = True
     ) -> Any:
+        if type(path) is int:
+            return descriptors.fstat(partial(original, dir_fd=dir_fd, follow_symlinks=follow_symlinks), path)
         target = self.target(path, follow_symlinks) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)

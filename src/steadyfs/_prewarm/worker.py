@@ -10,13 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._cache.entry import Entry
-from .._read.items import BlockItem, FileChangedError, FileItem, Item, LargeFile, Result, blocks_covering
+from .._cache.entry import Copy, Entry
+from .._read.items import FileItem, Item, LargeFile, RangeItem, Result, blocks_of, copy_of
 from .._read.metadata import InfoItem, Metadata
 from .._read.routing import Target
 from .._read.window import Window
 from .._runtime import current_runtime
 from .._source.attempt import Attempt, TooLarge
+from .._source.backend import WHOLE_LIMIT
+from .._source.faults import FileChangedError
 from .._source.source import Source
 from .._source.task import Task
 from .report import Report
@@ -57,6 +59,7 @@ class _File:
     is_stored: bool = True
     is_sound_image: bool = False
     error: Exception | None = None
+    copy: Copy | None = None  # of a file that is fetched by blocks
 
 
 @dataclass(slots=True, eq=False)
@@ -210,7 +213,9 @@ class Worker:
 
     def _count_dry_run(self, file: _File, info: dict[str, Any]) -> None:
         self._typical_size = 1
-        file.was_cached = self._runtime.reader.has_entry(FileItem(file.target))
+        whole = FileItem(file.target)
+        whole.whole_limit = math.inf
+        file.was_cached = self._runtime.reader.hits.is_there(whole)
         if info["type"] == "directory":
             file.error = IsADirectoryError(errno.EISDIR, "")
         elif not file.was_cached:
@@ -238,15 +243,19 @@ class Worker:
         if large.copy:
             large.copy.close()
         file.is_stored &= large.version.size <= self._runtime.cache.max_size
-        if file.is_stored:
-            numbers = blocks_covering(0, large.version.size)
-            file.unfinished_items += len(numbers)
-            self._blocks += (_Part(file, BlockItem(file.target, large.version, number)) for number in numbers)
+        is_complete = file.was_cached and large.version.size <= WHOLE_LIMIT
+        if file.is_stored and not is_complete:
+            file.copy = copy_of(file.target, large.version)
+            for block in blocks_of(large.version.size):
+                file.unfinished_items += 1
+                self._blocks.append(_Part(file, RangeItem(file.target, large.version, block, only_to_store=True)))
 
     def _finish_item(self, file: _File) -> None:
         file.unfinished_items -= 1
         if file.unfinished_items:
             return
+        if file.copy and file.is_stored and file.error is None:  # so that the job's first mapping need not verify it
+            file.is_stored = self._runtime.cache.sharing.seal(file.copy)
         if file.error is None and self._options.check_images and not file.is_sound_image:
             try:
                 self._check_image(file.target)

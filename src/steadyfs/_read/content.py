@@ -6,18 +6,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import IO
 
+from xxhash import xxh3_128_intdigest
+
 from .._base.system import pread
-from .._source.backend import Span
+from .._cache.entry import Copy
+from .._source.backend import Span, Version
+from .._source.handle import Handle
+from .._source.writes import Watch
 from . import items
+from .allowance import Allowance
 from .reader import Reader
 from .routing import Target
 
 
 class Content(ABC):
-    __slots__ = ()
-
     target: Target
     size: int
+    version: Version
+    handle: Handle | None = None
+    #: For this machine's writes to the file since it was checked.
+    watch: Watch | None = None
+    #: It was read past the cache, whose copy its version cannot vouch for.
+    is_bypassed = False
 
     @abstractmethod
     def read_at(self, span: Span) -> bytes:
@@ -35,8 +45,11 @@ class Content(ABC):
         return [self.read_at(span) for span in spans]
 
     def chunks(self) -> Iterator[bytes]:
-        for start in range(0, self.size, items.BLOCK_SIZE):
-            yield self.read_at(Span(start, start + items.BLOCK_SIZE))
+        return map(self.read_at, items.blocks_of(self.size))
+
+    def fill(self) -> Iterator[int]:
+        """Fetch what its shared copy lacks. It gives the offset that it has reached, now and then."""
+        return iter(())
 
     @property
     def in_memory(self) -> bytes | None:
@@ -49,27 +62,42 @@ class Content(ABC):
         return None
 
     @property
-    def identity(self) -> object:
-        """The same for the same bytes of a large file. None if the source cannot vouch for that."""
-        return None
+    def copy(self) -> Copy | None:
+        """Its shared copy, which need not exist yet. None if the cache may not keep one."""
+        return None if self.is_bypassed else items.copy_of(self.target, self.version)
 
     @property
-    def inode(self) -> int:
-        """Of a large file; 0 if it is not known."""
-        return 0
+    def identity(self) -> object:
+        """The same for the same bytes. None if the source cannot vouch for that."""
+        if self.in_memory is not None:
+            return xxh3_128_intdigest(self.in_memory)
+        is_vouched_for = self.version.tag and self.version.trusted and not self.is_bypassed
+        return (self.target.cache_name, self.version.tag) if is_vouched_for else None
 
-    def use(self, reader: Reader) -> None:  # noqa: B027
+    def own_handle(self) -> Handle:
+        """For a file on a mount."""
+        self.handle = self.handle or Handle()
+        self.handle.version = self.version
+        return self.handle
+
+    def use(self, reader: Reader) -> None:
         """Go on with this reader. An open file can outlast the one that opened it, as it does in a fork."""
+        if self.target.route.source not in reader.router.sources.all():
+            self.target = reader.router.relocate(self.target)
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """A finaliser may call it."""
+        if self.handle:
+            source = self.target.route.source
+            self.handle.close(wait=source is not None and not source.health.is_down)
 
 
 class InMemory(Content):
-    __slots__ = ("_data", "size", "target")
+    _allowance: Allowance | None = None
 
-    def __init__(self, target: Target, data: bytes) -> None:
+    def __init__(self, target: Target, data: bytes, version: Version) -> None:
         self.target = target
+        self.version = version
         self.size = len(data)
         self._data = data
 
@@ -88,27 +116,47 @@ class InMemory(Content):
     def in_memory(self) -> bytes:
         return self._data
 
+    def draw_on(self, allowance: Allowance) -> bool:
+        """For a file that stays open. False if there is no room."""
+        if not allowance.has_room_for_whole(self.size):
+            return False
+        self._allowance = allowance
+        allowance.note(self, self.size)
+        return True
+
+    def give_back(self) -> bool:
+        return False
+
     def close(self) -> None:
         self._data = b""
+        if self._allowance:
+            self._allowance.note(self, 0)
+        super().close()
 
 
 class InTempFile(Content):
-    """A large file whose source cannot be read by range."""
+    """A large file whose source cannot be read by range, or one for which there is no memory."""
 
-    def __init__(self, target: Target, copy: IO[bytes], size: int) -> None:
+    def __init__(self, target: Target, file: IO[bytes], version: Version) -> None:
         self.target = target
-        self.size = size
-        self._copy = copy
+        self.version = version
+        self.size = version.size
+        self._file = file
+
+    @property
+    def copy(self) -> None:
+        return None
 
     def read_at(self, span: Span) -> bytes:
         start, end = span.within(self.size)
         steps = range(start, end, items.BLOCK_SIZE)  # one call reads 2 GB at most
         whole = io.BytesIO()
-        whole.writelines(pread(self._copy.fileno(), min(items.BLOCK_SIZE, end - at), at) for at in steps)
+        whole.writelines(pread(self._file.fileno(), min(items.BLOCK_SIZE, end - at), at) for at in steps)
         return whole.getvalue()
 
     def close(self) -> None:
-        self._copy.close()
+        self._file.close()
+        super().close()
 
 
 class OnLocalDisk(Content):

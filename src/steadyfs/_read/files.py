@@ -1,59 +1,115 @@
 """Opening a file: from a local disk, from what was read ahead, or through the reader."""
 
+import contextlib
+import enum
 from collections.abc import Callable
 
 from .._base.clock import Clock, Timer
 from .._base.mounts import MountTable
-from .blocks import InBlocks
+from .._cache.entry import SMALL
+from .._cache.temp_files import Need, TempFiles
+from .._source.backend import WHOLE_LIMIT, Version
+from .._source.faults import FileChangedError
+from .._source.handle import Handle
+from .._source.mount.open_files import OpenFiles
 from .content import Content, InMemory, InTempFile, OnLocalDisk
-from .items import FileChangedError, FileItem, LargeFile, Result
+from .items import FileItem, LargeFile, Result
+from .live import OpenFileItem
 from .mappings import Mappings
+from .metadata import Metadata
 from .observers import Observation, Observers
+from .ranges import InRanges
 from .read_ahead import ReadAhead
 from .reader import Reader
 from .routing import Target
 
-_RESTARTS = 4
+RESTARTS = 4
+
+
+class Use(enum.Enum):
+    WHOLE = enum.auto()  # all of it is read at once
+    STREAM = enum.auto()  # it stays open
+    PARTS = enum.auto()  # and much of it may never be read
+    FOLLOWED = enum.auto()  # and its changes are to be noticed
+
+
+_WHOLE, _STREAM, _, _FOLLOWED = Use
 
 
 class Files:
-    def __init__(self, reader: Reader, table: MountTable, clock: Clock, timer: Timer) -> None:
+    def __init__(self, reader: Reader, temp_files: TempFiles, table: MountTable, clock: Clock, timer: Timer) -> None:
         self.read_ahead = ReadAhead(reader, clock, timer)
         self._reader = reader
+        self._temp_files = temp_files
+        self._table = table
         self._mappings = Mappings(table)
         self._observers = Observers()
 
     def observe(self, on_first_read: Callable[[Target], None] | None = None) -> Observation:
         return Observation(self._observers, on_first_read)
 
-    def open(self, target: Target) -> Content:
-        opened = self._open(target)
-        return InMemory(target, opened) if isinstance(opened, bytes) else opened
+    def open(self, target: Target, use: Use = _WHOLE) -> Content:
+        item = FileItem(target)
+        if use is not _WHOLE:
+            self._prepare(item, use)
+        found = self._get(item)
+        if isinstance(found, Content):
+            return found
+        content = self._content(item, found)
+        if use is _WHOLE:
+            return content
+        if use is _FOLLOWED:
+            content.watch = found.watch
+        return self._keep_open(content)
 
     def open_again(self, target: Target) -> Content:
         """From the source, past every cache."""
         if target.route.source is None:
             return OnLocalDisk(target)
         self._reader.forget(target)
-        opened = self._read_past_the_cache(target)
-        return InMemory(target, opened) if isinstance(opened, bytes) else opened
+        item = FileItem(target, bypass_cache=True)
+        return self._content(item, self._reader.get(item))
 
     def read_all(self, target: Target) -> bytes:
         """A large file that changes between its blocks is started over, a few times."""
         restarts = 0
-        while not isinstance(opened := self._open(target), bytes):
-            try:
-                return opened.read_all()
-            except FileChangedError:
-                if restarts == _RESTARTS:
-                    raise
-                restarts += 1
-            finally:
-                opened.close()
-        return opened
+        while True:
+            item = FileItem(target)
+            found = self._get(item)
+            if isinstance(found, Result) and isinstance(found.value, bytes):  # wrapping them would slow a hit down
+                self._reader.count(target, len(found.value), found.is_hit)
+                return found.value
+            with contextlib.closing(found if isinstance(found, Content) else self._content(item, found)) as content:
+                try:
+                    return content.read_all()
+                except FileChangedError:
+                    if restarts == RESTARTS:
+                        raise
+                    restarts += 1
 
-    def _open(self, target: Target) -> bytes | Content:
-        """Bytes as they are, since wrapping them would add several percent to a hit."""
+    def is_secret(self, target: Target) -> bool:
+        """Whether a mount decrypts the file, which must then reach no disk. A symlink may lead into such a mount."""
+        mount = target.route.mount
+        if mount is None or target.route.policy.use_cache:
+            return False
+        decrypting = {device for device, other in self._table.by_device().items() if other.decrypts}
+        if mount.decrypts or not decrypting:
+            return mount.decrypts
+        found = Metadata(self._reader).info_if_there(target.path)
+        return found is None or found["stat"].st_dev in decrypting
+
+    def _prepare(self, item: FileItem, use: Use) -> None:
+        if use is not _STREAM or not self._reader.allowance.has_room_for_whole(WHOLE_LIMIT):
+            item.whole_limit = SMALL
+        if item.target.route.mount:
+            item.handle = Handle(wants_anchor=use is _FOLLOWED)
+            if use is _FOLLOWED:
+                item.is_watched = True
+                self._reader.writes.keep_watching()
+
+    def _get(self, item: FileItem) -> Result[bytes | LargeFile] | Content:
+        """It may change the item."""
+        target = item.target
         if self._observers.by_thread:
             self._observers.note(target)
         if target.route.source is None:
@@ -63,25 +119,52 @@ class Files:
                 target = self._reader.router.locate_anew(target)  # a mount may have appeared here since
                 if target.route.source is None:
                     raise
+                item.aim_at(target)
         result = self.read_ahead.take(target) if self.read_ahead.is_active else None
         if result is None:
-            result = self._reader.get(FileItem(target))
+            result = self._reader.get(item)
         mount = target.route.mount
         if mount and mount.writable and self._mappings.is_writable(target.path, _inode_of(result)):
-            return self._read_past_the_cache(target)
-        return self._hand_over(target, result, False)
+            item.bypass_cache = True
+            return self._reader.get(item)
+        return result
 
-    def _read_past_the_cache(self, target: Target) -> bytes | Content:
-        return self._hand_over(target, self._reader.get(FileItem(target, bypass_cache=True)), True)
-
-    def _hand_over(self, target: Target, result: Result[bytes | LargeFile], bypass_cache: bool) -> bytes | Content:
+    def _content(self, item: FileItem, result: Result[bytes | LargeFile]) -> Content:
         value = result.value
-        if isinstance(value, bytes):
-            self._reader.count(target, result)
-            return value
-        if value.copy:
-            return InTempFile(target, value.copy, value.version.size)
-        return InBlocks(self._reader, target, value.version, bypass_cache)
+        if not isinstance(value, bytes):
+            if value.copy:
+                return InTempFile(item.target, value.copy, value.version)
+            return InRanges(self._reader, item.target, result.version or value.version, item.handle, item.bypass_cache)
+        self._reader.count(item.target, len(value), result.is_hit)
+        content = InMemory(item.target, value, result.version or Version(result.tag, len(value)))
+        content.handle = item.handle
+        content.is_bypassed = item.bypass_cache
+        return content
+
+    def _keep_open(self, content: Content) -> Content:
+        if isinstance(content, InRanges):
+            self._hold_if_incomplete(content)
+        elif isinstance(content, InMemory) and not content.draw_on(self._reader.allowance):
+            return self._out_of_memory(content)
+        return content
+
+    def _hold_if_incomplete(self, content: InRanges) -> None:
+        """Only a file that is open on its mount can be read on after it has been removed."""
+        copy = content.copy
+        if content.handle and content.handle.anchor and not (copy and self._reader.cache.sharing.is_complete(copy)):
+            with contextlib.suppress(FileChangedError):
+                self._reader.task(OpenFileItem(content, OpenFiles.hold)).result(in_outage=lambda: Result(None))
+
+    def _out_of_memory(self, content: InMemory) -> Content:
+        """Other open files have the allowance."""
+        if self.is_secret(content.target):
+            return content
+        with contextlib.suppress(OSError):
+            copy = self._temp_files.unnamed(content.chunks, Need(content.size))
+            spilled = InTempFile(content.target, copy, content.version)
+            spilled.handle, spilled.watch, spilled.is_bypassed = content.handle, content.watch, content.is_bypassed
+            return spilled
+        return content
 
 
 def _inode_of(result: Result[bytes | LargeFile]) -> int:

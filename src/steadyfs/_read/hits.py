@@ -6,13 +6,13 @@ from .._base.clock import Clock
 from .._base.errors import SourceUnavailableError
 from .._base.job import Job
 from .._cache.cache import Cache
-from .._cache.entry import HEAD, WHOLE, Entry
+from .._cache.copies import RANGE
+from .._cache.entry import COPY, WHOLE, Copy, Entry
 from .._source.attempt import Attempt, Cancelled
 from .._source.backend import Checked, Span, Version
 from .._source.source import Source
 from .._source.writes import Writes
-from .items import BlockItem, Item, Result, blocks_covering
-from .routing import Target
+from .items import Item, RangeItem, Result
 
 T = TypeVar("T")
 
@@ -29,8 +29,10 @@ class Hits:
 
     def unchecked(self, item: Item[T], holds: float) -> Result[T] | None:
         """A copy that may be served without asking the source, if a check holds for this many seconds."""
-        entry = self._find(item) if holds or item.version else None
-        if entry is None or not self._needs_no_check(item, entry, holds):
+        if isinstance(item, RangeItem):
+            return self._range(item)
+        entry = self._find(item) if holds else None
+        if entry is None or not self._cache.is_trusted(entry, holds):
             return None
         return self._serve(item, entry)
 
@@ -40,50 +42,36 @@ class Hits:
 
     def checked(self, item: Item[T], source: Source, attempt: Attempt) -> Result[T] | None:
         """A copy that needs no check, or passes one. One that fails it is dropped."""
+        if isinstance(item, RangeItem):
+            return self._range(item)
         entry = self._find(item)
         if entry is None:
             return None
         attempt.reserve(entry.size)
-        if self._needs_no_check(item, entry, attempt.policy.revalidate):
+        if self._cache.is_trusted(entry, attempt.policy.revalidate):
             return self._serve(item, entry)
-        if item.version:  # the entry is of another
-            self._cache.drop(entry)
-            return None
         asked_at = self._clock.time()
-        is_first_check = not self._cache.was_checked_last(entry)
-        checked = self._check(entry, source, attempt, SAMPLE if is_first_check and entry.kind == WHOLE else None)
+        sample = None if self._cache.was_checked_last(entry) else self._sample_of(item, entry)
+        checked = self._check(entry, source, attempt, sample)
         if not entry.tag:  # it cannot be checked, and stays until it is fetched again, to serve in an outage
             return None
-        is_same = checked.version.tag == entry.tag
-        if is_same and is_first_check and checked.version.weak:
-            if entry.kind == HEAD:
-                self.drop_look_alike_blocks(item.target, checked.version, source, attempt)
-            else:
-                is_same = self._begins_with(item, entry, checked.sample)
-        if not is_same:
+        if checked.version.tag != entry.tag or not self._matches(item, entry, sample, checked.sample):
             self._cache.drop(entry)
             return None
         return self._serve(item, entry, checked.version, asked_at)
 
-    def drop_look_alike_blocks(self, target: Target, version: Version, source: Source, attempt: Attempt) -> None:
-        """Drop a large file's cached blocks if the first of them is another file's, whose weak version is the same."""
-        is_other_file = False
-        for number in blocks_covering(0, version.size):
-            block = BlockItem(target, version, number)
-            entry = None if block.key is None else self._cache.find(block.key)
-            if entry is None or entry.tag != version.tag:
-                continue
-            if not is_other_file:
-                start = block.span.start
-                if self._begins_with(block, entry, source.check(attempt, Span(start, start + SAMPLE.end)).sample):
-                    return
-                is_other_file = True
-            self._cache.drop(entry)
+    def is_there(self, item: Item[Any]) -> bool:
+        """Whether the cache has all that the item would fetch, checked or not."""
+        if isinstance(item, RangeItem):
+            return item.copy is not None and self._cache.sharing.has(item.copy, *item.span)
+        return self._find(item) is not None
 
-    def _needs_no_check(self, item: Item[Any], entry: Entry, holds: float) -> bool:
-        if item.version:
-            return entry.tag == item.version.tag
-        return self._cache.is_trusted(entry, holds)
+    def _range(self, item: RangeItem) -> Result[Any] | None:
+        if item.only_to_store:
+            data = b"" if self.is_there(item) else None
+        else:
+            data = self._cache.sharing.read(item.copy, *item.span) if item.copy else None
+        return None if data is None else Result(data, None, True, True)
 
     def _find(self, item: Item[Any]) -> Entry | None:
         """The entry, unless this machine has written the file since in a way that a check would miss."""
@@ -95,7 +83,20 @@ class Hits:
         if entry and written_at > entry.checked:
             self._cache.drop(entry)
             return None
-        return entry
+        if entry is None or entry.kind == WHOLE:
+            return entry
+        copy = self._copy_of(item, entry)
+        is_enough = copy and (copy.size > item.whole_limit or self._cache.sharing.is_complete(copy))
+        return entry if is_enough else None
+
+    def _copy_of(self, item: Item[Any], entry: Entry) -> Copy | None:
+        size = self._cache.load(item.key, entry, is_use=False) if item.key and entry.kind == COPY else None
+        return None if size is None else Copy(item.name, entry.tag, int.from_bytes(size, "little"))
+
+    def _sample_of(self, item: Item[Any], entry: Entry) -> Span:
+        copy = self._copy_of(item, entry)
+        start = self._cache.sharing.first_stored(copy) if copy else 0
+        return Span(start, start + SAMPLE.end)
 
     def _check(self, entry: Entry, source: Source, attempt: Attempt, sample: Span | None) -> Checked:
         try:
@@ -106,9 +107,12 @@ class Hits:
             self._cache.doubt(entry)  # and no more: an expired token says nothing against the copy
             raise
 
-    def _begins_with(self, item: Item[Any], entry: Entry, sample: bytes | None) -> bool:
-        if sample is None or item.key is None:
+    def _matches(self, item: Item[Any], entry: Entry, span: Span | None, sample: bytes | None) -> bool:
+        if span is None or sample is None or item.key is None:
             return True
+        if copy := self._copy_of(item, entry):
+            stored = self._cache.sharing.read(copy, span.start, min(span.start + RANGE, copy.size))
+            return stored is None or stored[: SAMPLE.end] == sample
         return (self._cache.load(item.key, entry) or b"")[: SAMPLE.end] == sample
 
     def _serve(
@@ -117,4 +121,4 @@ class Hits:
         data = None if item.key is None else self._cache.load(item.key, entry, checked_at)
         if data is None:
             return None
-        return Result(item.from_cache(entry, data), version, True, True)
+        return Result(item.from_cache(entry, data), version, True, True, entry.tag)

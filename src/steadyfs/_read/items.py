@@ -1,30 +1,30 @@
 """Items are what the reader gets. A new kind says here how it is fetched, and what the cache keeps of it."""
 
-import errno
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Generic, NamedTuple, TypeVar
 
 from .._cache import names
-from .._cache.entry import BLOCK, HEAD, WHOLE, Entry
+from .._cache.entry import COPY, SMALL, Copy, Entry, Part
 from .._cache.writer import Add
 from .._source.attempt import Attempt
-from .._source.backend import Span, Version
+from .._source.backend import WHOLE_LIMIT, Span, Version
+from .._source.faults import changed_since_opening
+from .._source.handle import Handle
 from .._source.source import Source
+from .._source.writes import Watch
 from .routing import Target
 
 T = TypeVar("T")
 
+#: The most of a large file that one task fetches.
 BLOCK_SIZE = 4 << 20
 
 
-class FileChangedError(OSError):
-    """Raised with ESTALE, as NFS does for a file that is replaced while it is open."""
-
-
 class LargeFile(NamedTuple):
-    """Too large to hold in memory: read by blocks of this version or, if its source cannot do that, from a copy."""
+    """Not at hand: read by ranges of this version or, if its source cannot do that, from a temporary file."""
 
     version: Version
     copy: IO[bytes] | None = None
@@ -37,9 +37,11 @@ class Result(Generic[T]):
     is_hit: bool = False
     #: Its place in the writer's queue, or else whether the cache has it.
     write: Add | bool = False
+    #: Of the entry that it came from.
+    tag: int = 0
     #: What the cache may keep of it.
-    data: bytes | None = None
-    kind: int = WHOLE
+    keep: bytes | Part | None = None
+    watch: Watch | None = None
 
     @property
     def is_stored(self) -> bool | None:
@@ -52,8 +54,10 @@ class Item(ABC, Generic[T]):
     #: In the cache. None for an item that is never kept there.
     key: int | None = None
     name = b""
-    #: The version that it is part of. An entry of that version then needs no check, and no other will do.
-    version: Version | None = None
+    #: Of the open file that it belongs to.
+    handle: Handle | None = None
+    #: A larger file is left to be read by range.
+    whole_limit: float = WHOLE_LIMIT
     #: No cache on the way may answer, as the last bytes did not decode, or the file is mapped for writing.
     bypass_cache = False
     #: Make room for it in a full cache, without waiting for a second miss.
@@ -80,48 +84,73 @@ class Item(ABC, Generic[T]):
 
 class FileItem(Item[bytes | LargeFile]):
     def __init__(self, target: Target, bypass_cache: bool = False) -> None:
+        self.aim_at(target)
+        self.bypass_cache = bypass_cache
+
+    def aim_at(self, target: Target) -> None:
         self.target = target
         self.name = target.cache_name
         self.key = names.key_of(self.name) if target.route.cached else None
-        self.bypass_cache = bypass_cache
 
     def fetch(self, source: Source, attempt: Attempt) -> Result[bytes | LargeFile]:
         fetched = source.fetch(attempt)
-        version = fetched.version
-        if isinstance(fetched.data, bytes):
-            return Result(fetched.data, version, data=None if fetched.is_secret else fetched.data)
-        large = LargeFile(version, fetched.data)
-        has_cached_blocks = large.copy is None and version.trusted and not fetched.is_secret
-        return Result(large, version, data=version.size.to_bytes(8, "little") if has_cached_blocks else None, kind=HEAD)
+        version, data = fetched.version, fetched.data
+        value = data if isinstance(data, bytes) else LargeFile(version, data)
+        if fetched.is_secret or not (data is None or isinstance(data, bytes)):
+            return Result(value, version)
+        copy = copy_of(self.target, version) if data is None or len(data) > SMALL else None
+        if copy is None:
+            return Result(value, version, keep=data)
+        return Result(value, version, keep=None if self.bypass_cache else Part(copy, 0, data or b""))
 
     def from_cache(self, entry: Entry, data: bytes) -> bytes | LargeFile:
-        if entry.kind == HEAD:
+        if entry.kind == COPY:
             return LargeFile(Version(entry.tag, int.from_bytes(data, "little")))
         return data
 
 
-class BlockItem(Item[bytes]):
-    version: Version
+class RangeItem(Item[bytes]):
+    """Whole ranges of one version of a large file. Those in its shared copy need no check."""
 
-    def __init__(self, target: Target, version: Version, number: int, *, bypass_cache: bool = False) -> None:
+    def __init__(
+        self,
+        target: Target,
+        version: Version,
+        span: Span,
+        handle: Handle | None = None,
+        bypass_cache: bool = False,
+        only_to_store: bool = False,
+    ) -> None:
+        """With `only_to_store`, a hit has no bytes."""
         self.target = target
-        self.version = version
-        self.name = names.of_block(target.cache_name, number)
-        self.key = names.key_of(self.name) if target.route.cached and version.trusted else None
+        self.span = span
+        self.copy = None if bypass_cache else copy_of(target, version)
+        self.key = self.copy.key_of_span(*span) if self.copy else None
         self.bypass_cache = bypass_cache
-        self.span = Span(number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE)
+        self.only_to_store = self.evict_now = only_to_store
+        self.handle = handle
+        self._version = version
+        if handle is None and target.route.mount:
+            self.handle = Handle()
+            self.handle.version = version
 
     def fetch(self, source: Source, attempt: Attempt) -> Result[bytes]:
-        fetched = source.fetch(attempt, self.span)
-        if fetched.version.tag != self.version.tag:
-            words = "The file changed while it was being read; open it again"
-            raise FileChangedError(errno.ESTALE, words, self.target.display)
+        try:
+            fetched = source.fetch(attempt, self.span)
+        except (FileNotFoundError, NotADirectoryError):
+            raise changed_since_opening(self.target.display) from None
+        if fetched.version.tag != self._version.tag:
+            raise changed_since_opening(self.target.display)
         assert isinstance(fetched.data, bytes)
-        return Result(fetched.data, fetched.version, data=None if fetched.is_secret else fetched.data, kind=BLOCK)
-
-    def from_cache(self, entry: Entry, data: bytes) -> bytes:
-        return data
+        part = Part(self.copy, self.span.start, fetched.data) if self.copy and not fetched.is_secret else None
+        return Result(fetched.data, fetched.version, keep=part)
 
 
-def blocks_covering(start: int, end: int) -> range:
-    return range(start // BLOCK_SIZE, -(-end // BLOCK_SIZE) if start < end else 0)
+def copy_of(target: Target, version: Version) -> Copy | None:
+    """None if the cache may not keep one."""
+    is_kept = target.route.cached and version.trusted and version.tag
+    return Copy(target.cache_name, version.tag, version.size) if is_kept else None
+
+
+def blocks_of(size: int) -> Iterator[Span]:
+    return (Span(start, min(start + BLOCK_SIZE, size)) for start in range(0, size, BLOCK_SIZE))

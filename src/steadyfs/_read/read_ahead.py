@@ -96,6 +96,7 @@ class ReadAhead:
             self._reader.forget(target)
             return None
         source.counters.read_ahead += 1
+        result.watch = watch
         return result
 
     def drop(self, names: Iterable[bytes]) -> None:
@@ -122,7 +123,7 @@ class ReadAhead:
         route = item.target.route
         if route.source and route.source.health.is_down:
             return True
-        return route.policy.revalidate == math.inf and self._reader.has_entry(item)
+        return route.policy.revalidate == math.inf and self._reader.hits.is_there(item)
 
     def _take(self, name: bytes) -> Started | None:
         """None also if it failed with nobody waiting, or is too old."""

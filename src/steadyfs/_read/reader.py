@@ -9,14 +9,15 @@ from .._base.clock import Clock
 from .._base.job import Job
 from .._cache.cache import Cache
 from .._cache.claims import Claim
-from .._cache.entry import HEAD, NewEntry
+from .._cache.entry import WHOLE, NewEntry, Part
 from .._source.attempt import LOCAL, QUEUED, REMOTE, Attempt, Cancelled
 from .._source.source import Source
 from .._source.task import Task
 from .._source.writes import Watch, Writes
 from .advice import SlowChecks
+from .allowance import Allowance
 from .hits import Hits
-from .items import FileItem, Item, Result
+from .items import FileItem, Item, RangeItem, Result
 from .routing import Router, Target
 from .window import Window
 
@@ -31,11 +32,12 @@ class Reader:
         self.router = router
         self.writes = Writes()
         self.hits = Hits(cache, self.writes, job, clock)
+        self.allowance = Allowance()
         #: Seconds that this process's readers have waited so far.
         self.waited = 0.0
-        self._cache = cache
+        self.cache = cache
         self._job = job
-        self._clock = clock
+        self.clock = clock
         self._slow_checks = SlowChecks(job, clock)
         self._shunned_until: dict[int, float] = {}  # by process
 
@@ -43,21 +45,20 @@ class Reader:
         """On one of the source's threads: look up, check, fetch, and queue for the cache."""
         if item.key is None:
             return item.fetch(source, attempt)
-        with self._cache.claim(item.key) as claim:
+        self._wait_while(attempt, lambda: self.cache.is_migrating)
+        with self.cache.claim(item.key) as claim:
             if hit := self.hits.checked(item, source, attempt):
                 return hit
             if claim.is_contested:
-                self._wait_for_holder(claim, item.key, source, attempt)
+                self._wait_for_holder(claim, item, source, attempt)
                 if hit := self.hits.checked(item, source, attempt):
                     return hit
             attempt.debug("miss")
-            self._wait_for_writer(attempt)
-            asked_at = self._clock.time()
+            self._wait_while(attempt, lambda: attempt.is_background and self.cache.has_backlog)
+            asked_at = self.clock.time()
             result = item.fetch(source, attempt)
-            if result.kind == HEAD and result.version and result.version.weak:
-                self.hits.drop_look_alike_blocks(item.target, result.version, source, attempt)
             if new := self._new_entry(item, item.key, result, asked_at):
-                queued = self._cache.put(new, claim, evict_now=item.evict_now, is_background=attempt.is_background)
+                queued = self.cache.put(new, claim, evict_now=item.evict_now, is_background=attempt.is_background)
                 result.write = queued or False
             return result
 
@@ -76,11 +77,13 @@ class Reader:
             target.path,
             target.display,
             target.route.policy,
-            self._clock,
+            self.clock,
             is_background=is_background,
             watch=Watch(self.writes) if is_watched else None,
             bypass_cache=item.bypass_cache,
             size_limit=item.size_limit,
+            whole_limit=item.whole_limit,
+            handle=item.handle,
         )
         if source is None:
             return Task(None, lambda attempt: Result(item.from_local_disk(attempt)), attempt)
@@ -94,75 +97,81 @@ class Reader:
         is_background: bool = True,
         skip: Callable[[Item[Any]], bool] | None = None,
     ) -> Window[Any]:
-        return Window(lambda item: self.task(item, is_background), self._clock, max_items, max_bytes, skip)
+        return Window(lambda item: self.task(item, is_background), self.clock, max_items, max_bytes, skip)
 
     def wait(self, item: Item[T], task: Task[Result[T]]) -> Result[T]:
         """The result of a task that reads an item. In an outage, any copy that this job has read will do."""
         source = item.target.route.source
         if source is None or task.done():
             return task.result()
-        began = self._clock.monotonic()
+        began = self.clock.monotonic()
         try:
             return task.result(partial(self._in_outage, item, source))
         finally:
-            waited = self._clock.monotonic() - began
+            waited = self.clock.monotonic() - began
             source.counters.wait_seconds += waited
             self.waited += waited
 
-    def count(self, target: Target, result: Result[Any]) -> None:
-        """Note that a file's or a block's bytes have been handed to a reader."""
+    def count(self, target: Target, size: int, is_hit: bool) -> None:
+        """Note that the bytes of a file, or of a part of one, have been handed to a reader."""
         if source := target.route.source:
-            if result.is_hit:
+            if is_hit:
                 source.counters.hits += 1
-                source.counters.bytes_from_cache += len(result.value)
+                source.counters.bytes_from_cache += size
             else:
                 source.counters.misses += 1
 
-    def has_entry(self, item: Item[Any]) -> bool:
-        return item.key is not None and self._cache.find(item.key) is not None
-
-    def forget(self, target: Target) -> None:
-        """Drop a file's entry."""
+    def forget(self, target: Target, tag: int | None = None) -> None:
+        """Drop a file's entry, if it is of that version."""
         key = FileItem(target).key
-        if key is not None and (entry := self._cache.find(key)):
-            self._cache.drop(entry)
+        if key is not None and (entry := self.cache.find(key)) and tag in (None, entry.tag):
+            self.cache.drop(entry)
 
     def _get_by_task(self, item: Item[T]) -> Result[T]:
         waited_before = self.waited
-        result = self.wait(item, self.task(item))
+        task = self.task(item)
+        result = self.wait(item, task)
+        result.watch = task.attempt.watch
         if result.is_hit and result.version:
             self._slow_checks.note(item.target, self.waited - waited_before)
         return result
 
     def _in_outage(self, item: Item[T], source: Source) -> Result[T] | None:
         hit = self.hits.in_outage(item)
-        if hit and not item.version:
+        if hit and not isinstance(item, RangeItem):
             source.counters.outage_hits += 1
         return hit
 
     def _new_entry(self, item: Item[T], key: int, result: Result[T], asked_at: float) -> NewEntry | None:
         """None if it may not be kept, or the cache has these very bytes already."""
-        if result.data is None or result.version is None:
+        kept, version = result.keep, result.version
+        if version is None:
             return None
-        tag = result.version.tag if result.version.trusted else 0
-        if (item.bypass_cache or not tag) and (old := self._cache.find(key)):
-            if old.tag == tag and self._cache.load(key, old, asked_at) == result.data:
+        now = self.clock.time()
+        if isinstance(kept, Part):
+            new = kept.entry(self._job.id, 0 if isinstance(item, RangeItem) else asked_at, now)
+            if new.checked and version.weak:  # what is left of a copy may be of a file that looks alike
+                self.cache.drop(new.entry())
+            return new
+        tag = version.tag if version.trusted else 0
+        if (item.bypass_cache or not tag) and (old := self.cache.find(key)):
+            if old.tag == tag and self.cache.load(key, old, asked_at) == kept:
                 result.write = True
                 return None
-            self._cache.drop(old)
-        return NewEntry(key, item.name, result.data, tag, result.kind, self._job.id, asked_at, self._clock.time())
+            self.cache.drop(old)
+        return None if kept is None else NewEntry(key, item.name, kept, tag, WHOLE, self._job.id, asked_at, now)
 
-    def _wait_for_holder(self, claim: Claim, key: int, source: Source, attempt: Attempt) -> None:
+    def _wait_for_holder(self, claim: Claim, item: Item[Any], source: Source, attempt: Attempt) -> None:
         """Until the reader that has the claim is done. If that keeps nothing, taking turns would save nothing."""
         attempt.enter(REMOTE)
-        began = self._clock.monotonic()
+        began = self.clock.monotonic()
         pause = 0.001
-        while not (attempt.is_hedged or attempt.is_alone or claim.is_free() or self._cache.find(key)):
+        while not (attempt.is_hedged or attempt.is_alone or claim.is_free() or self.hits.is_there(item)):
             if attempt.is_over:
                 raise Cancelled
             if claim.is_holder_stopped() or self._is_shunned(claim, began, source, attempt.policy.timeout):
                 break
-            self._clock.sleep(pause)
+            self.clock.sleep(pause)
             pause = min(pause * 1.3, 0.05)
         attempt.enter(LOCAL)
 
@@ -171,16 +180,15 @@ class Reader:
         holder = claim.other_process()
         if holder is None:
             return False
-        now = self._clock.monotonic()
+        now = self.clock.monotonic()
         is_hedge_near = now - waiting_since >= 0.8 * timeout
         if is_hedge_near and source.health.answered_at > waiting_since + timeout / 2:
             self._shunned_until[holder] = now + _SHUN_FOR
         return now < self._shunned_until.get(holder, 0)
 
-    def _wait_for_writer(self, attempt: Attempt) -> None:
-        """Read-ahead and prewarm go no faster than the cache's disk."""
-        while attempt.is_background and self._cache.has_backlog:
+    def _wait_while(self, attempt: Attempt, is_cache_busy: Callable[[], bool]) -> None:
+        while is_cache_busy():
             if attempt.is_over:
                 raise Cancelled
             attempt.enter(QUEUED)
-            self._clock.sleep(0.005)
+            self.clock.sleep(0.005)

@@ -133,7 +133,7 @@ class Router:
         self._settings = config
         self._table = table
         self._job = job
-        self._sources = sources
+        self.sources = sources
         self._now = sources.clock.monotonic
         self._make_temp_file = make_temp_file
         self._url_prefixes = {redact(prefix) for prefix in config.mounts if is_url(prefix)}
@@ -161,7 +161,7 @@ class Router:
             route = self._renew(folder)
         if name in route.special_names or (route.mount and route.source is None and link_target(full)):
             route = self._route(full)
-            path = os.path.dirname(route.base) if name else route.base
+            path = route.base if name in _NO_FILES else os.path.dirname(route.base)  # "file/." must not be found
             return Target(route, path, os.fsencode(route.prefix.removesuffix(os.sep)), display)
         return Target(route, route.base + name, (route.prefix + name).encode(_ENCODING, _ENCODING_ERRORS), display)
 
@@ -283,7 +283,7 @@ class Router:
         identity = f"{mount.kind} {mount.source} {mount.point if mount.fuse or is_key else ''}"
         label = f"{mount.point} ({mount.kind}, {mount.source})"
         backend = automount.Automount if is_key else FuseBackend if mount.fuse else MountBackend
-        return self._sources.get(identity, tag_of(mount.point), label, partial(backend, mount, self._table))
+        return self.sources.get(identity, tag_of(mount.point), label, partial(backend, mount, self._table))
 
     def _locate_url(self, url: str, extra: Mapping[str, Any] | None) -> Target:
         plain = redact(url)
@@ -307,7 +307,7 @@ class Router:
         label = f"{root} at {endpoint}" if "://" in endpoint else root
         variant = tag_of(url.partition(":")[0], urls.is_chain(url), login, options)
         backend = partial(urls.backend, url, options, make_temp_file=self._make_temp_file)
-        source = self._sources.get(label, variant, label, backend)
+        source = self.sources.get(label, variant, label, backend)
         route = Route("", source, policy, policy.use_cache is not False, names.join(endpoint, ""), options=extra)
         _log_route(place, route)
         return route

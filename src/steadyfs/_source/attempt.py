@@ -10,6 +10,7 @@ from .._base.clock import Clock
 from .._base.job import log
 from .._base.options import Policy
 from .._base.text import printable
+from .handle import Handle
 from .retry import History
 from .writes import Watch
 
@@ -66,11 +67,15 @@ class Attempt:
         watch: Watch | None = None,
         bypass_cache: bool = False,
         size_limit: float = math.inf,
+        whole_limit: float = math.inf,
+        handle: Handle | None = None,
     ) -> None:
         self.path = path
         self.display = display  # the path without credentials, as the caller spelled it
         self.policy = policy
         self.watch = watch  # for this machine's writes to the file; the backend begins it
+        self.whole_limit = whole_limit  # a larger file is not fetched whole, but left to be read by range
+        self.handle = handle
         self.bypass_cache = bypass_cache  # no cache on the way may answer
         self.is_background = is_background  # no reader waits for it
         self._size_limit = size_limit

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from .._base.mount_stats import HealthState
 from .attempt import Attempt
 
-#: A larger file is read in blocks.
+#: The most that is fetched whole.
 WHOLE_LIMIT = 32 << 20
 
 MakeTempFile = Callable[[], IO[bytes]]
@@ -37,6 +37,7 @@ class Version:
     #: The tag holds only a size and a time in whole seconds, which another file may well have too.
     weak: bool = False
     inode: int = 0
+    modified: float = 0  # by the server's clock; 0 if it is not known
 
 
 @dataclass(slots=True)
@@ -99,6 +100,8 @@ def tag_of(*parts: object) -> int:
 class Backend(ABC):
     #: Background tasks at once in one process.
     width = 64
+    #: Bytes that take no longer to fetch than one does.
+    least_range = 1
     #: Whether asking about a file holds it, or a connection, open, and so needs a slot.
     check_opens = False
     #: Whether "not found" is worth a second look: from opening a file or a folder, and from asking about one.

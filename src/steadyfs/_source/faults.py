@@ -48,8 +48,12 @@ class NotAFileError(OSError):
         self.opened.close()
 
 
+class FileChangedError(OSError):
+    """An open file is no longer to be had as it was. It has ESTALE, as on NFS, but trying again would not help."""
+
+
 def is_transient(error: OSError, policy: Policy) -> bool:
-    code = error.errno
+    code = None if isinstance(error, FileChangedError) else error.errno
     return code in _TRANSIENT or code in policy.retry_also or getattr(error, "winerror", 0) in _TRANSIENT_ON_WINDOWS
 
 
@@ -63,6 +67,10 @@ def failure(code: int, words: str = "") -> OSError:
 
 def changed() -> OSError:
     return failure(errno.EAGAIN, "The file changed while it was being read")
+
+
+def changed_since_opening(name: str) -> FileChangedError:
+    return FileChangedError(errno.ESTALE, "The file changed while it was being read; open it again", name)
 
 
 def advice(code: int | None) -> str:

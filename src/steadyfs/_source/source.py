@@ -3,6 +3,7 @@
 import errno
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
@@ -15,8 +16,11 @@ from .._base.threads import new_lock
 from . import faults, limiter, retry
 from .attempt import Attempt, Cancelled
 from .backend import Backend, Checked, Fetched, Listing, ServerClock, Span, tag_of
+from .handle import Handle
 from .health import Health
 from .limiter import OpenLimiter
+from .mount.backend import MountBackend
+from .mount.open_files import OpenFiles
 from .pool import Pool
 from .retry import GiveUp, Retry, RetryPolicy
 from .supervisor import Supervisor, unavailable
@@ -79,6 +83,15 @@ class Source:
 
     def access(self, attempt: Attempt, allows: Callable[[str], bool]) -> bool:
         return self._run(attempt, _ask_again_if_refused, allows, opens=False, needs_slot=False)
+
+    def on_open_file(self, attempt: Attempt, action: Callable[[OpenFiles, Attempt, Handle], T]) -> T:
+        """For a mount, and an attempt with a handle."""
+        assert isinstance(self.backend, MountBackend)
+        value = self._run(
+            attempt, partial(action, self.backend.open_files), attempt.handle, opens=True, needs_slot=True
+        )
+        self.health.answer()
+        return value
 
     def probe(self, attempt: Attempt) -> None:
         self._run(attempt, lambda attempt, _: self.backend.probe(attempt), None, opens=False, needs_slot=False)
@@ -149,7 +162,9 @@ class Source:
 
     def _pause_or_raise(self, attempt: Attempt, error: Exception, opens: bool) -> bool:
         """Returns whether the next try is a second look for a file that was not found."""
-        if not isinstance(error, OSError) or error.errno is None or isinstance(error, faults.NotAFileError):
+        if not isinstance(error, OSError) or error.errno is None:
+            raise error
+        if isinstance(error, faults.NotAFileError | faults.FileChangedError):
             raise error
         is_transient = faults.is_transient(error, attempt.policy)
         health = self.health.snapshot()

@@ -71,12 +71,15 @@ class Writes:
 
     def last_change(self, path: str) -> float:
         """No earlier than this machine last wrote the file, or put another there. 0 if that was not seen."""
-        self._is_needed_for_good = True
+        self.keep_watching()
         self.catch_up()
         folder, name = os.path.split(path)
         if not self._changed_at or (watched := self._folders.get(folder)) is None:
             return 0
         return max(self._changed_at.get(place, 0) for place in (*watched.places, (watched.number, name.lower())))
+
+    def keep_watching(self) -> None:
+        self._is_needed_for_good = True
 
     def close(self) -> None:
         """A user has few instances of inotify, often 128. The next watch makes a new one."""

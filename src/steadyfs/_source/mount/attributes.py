@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from ..._base import system
 
+O_PATH = 0o10000000  # Linux's, which Pythons that were built against an old C library lack
+
 
 @dataclass(slots=True)
 class Attributes:
@@ -39,7 +41,6 @@ def of_file(file: str | int, follow: bool = True) -> Attributes:
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None, use_errno=True)
     _NO_FOLLOW = 0x100
-    _O_PATH = 0o10000000  # which Pythons that were built against an old C library lack
     _CURRENT_FOLDER, _EMPTY_PATH, _FORCE_SYNC, _DONT_SYNC, _BASIC_STATS = -100, 0x1000, 0x2000, 0x4000, 0x7FF
     _STATX = struct.Struct("=16xI8xH2xQQQ40xqI4xqI12xII")
     _Buffer = ctypes.c_char * 256
@@ -69,7 +70,7 @@ if sys.platform == "linux":
 
     def is_name_cached(path: str) -> bool:
         """Whether the kernel could look `path` up without asking the file system. True if it will not say."""
-        how = struct.pack("=QQQ", _O_PATH | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+        how = struct.pack("=QQQ", O_PATH | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
         fd = _libc.syscall(_OPENAT2, _CURRENT_FOLDER, os.fsencode(path), how, ctypes.c_size_t(len(how)))
         if fd < 0:
             return ctypes.get_errno() != errno.EAGAIN

@@ -6,6 +6,7 @@ import os
 import stat as modes
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -14,8 +15,8 @@ from ..._base.mounts import Mount, MountTable
 from ..._base.system import lstat, stat
 from .. import faults
 from ..attempt import Attempt
-from ..backend import WHOLE_LIMIT, Backend, Checked, Fetched, Listing, ServerClock, Span, Version
-from . import attributes, descriptors, folders, reads
+from ..backend import Backend, Checked, Fetched, Listing, ServerClock, Span, Version
+from . import attributes, descriptors, folders, open_files, reads
 from .attributes import Attributes
 
 # These have been seen to report a file that exists as missing, even when it is only asked about.
@@ -25,7 +26,7 @@ _SECOND = 10**9
 
 
 class MountBackend(Backend):
-    _has_inodes = True
+    has_inodes = True
 
     def __init__(self, mount: Mount, table: MountTable, clock: ServerClock) -> None:
         self._mount = mount
@@ -38,20 +39,22 @@ class MountBackend(Backend):
         self.check_opens = (mount.remote and not self._can_ask_server) or sys.platform == "win32"
         self.loses_names = mount.kind.startswith(_LOSES_NAMES)
         self.loses_files = self.loses_names
+        self.open_files = open_files.OpenFiles(self)
 
     def mounting(self) -> int:
         return self._table.current().get(self._mount.point, self._mount).device % 2**32
 
     def check(self, attempt: Attempt, sample: Span | None) -> Checked:
         if not self.check_opens:
-            version = self._version(self._by_name(attempt), attempt)
+            version = self.version(self._by_name(attempt), attempt)
             if not (sample and version.weak):
                 return Checked(version)
-        fd = self._open(attempt)
+        fd = self.open(attempt)
         try:
             found = self._current(fd)
             self._note_hard_links(found, attempt)
-            version = self._version(found, attempt)
+            self._anchor(attempt, fd)
+            version = self.version(found, attempt)
             if not (sample and version.weak and modes.S_ISREG(found.mode)):
                 return Checked(version)
             start, end = sample.within(found.size)
@@ -61,19 +64,32 @@ class MountBackend(Backend):
 
     def _by_name(self, attempt: Attempt) -> Attributes:
         self._unstick(attempt)
-        follow = not self._begin_watch(attempt)
-        found = attributes.of_file(attempt.path, follow) if self._has_fresh_names else None
-        if found is None or (self._mount.remote and not self._is_own(found)):
-            found = self._current(attempt.path, follow)
+        follow = not self.begin_watch(attempt)
+        found = self._look_up(attempt, follow)
         if attempt.watch and modes.S_ISLNK(found.mode):
             attempt.watch.follow_symlink(attempt.path)
-            found = self._current(attempt.path)
+            found = self._look_up(attempt, follow=True)
         if self._note_hard_links(found, attempt):
             found = self._current(attempt.path)  # as it is since the watch began
         self._after_lookup(attempt.path, found)
         return found
 
-    def _begin_watch(self, attempt: Attempt) -> bool:
+    def _look_up(self, attempt: Attempt, follow: bool) -> Attributes:
+        handle = attempt.handle
+        if handle and handle.wants_anchor and self._can_ask_server:
+            handle.anchor = anchor = open_files.anchor_at(attempt.path, 0 if follow else _NO_FOLLOW)
+            found = attributes.from_kernel(anchor.number) if self._has_fresh_names else None
+            return found if found and self._is_own(found) else self._current(anchor.fd)
+        found = attributes.of_file(attempt.path, follow) if self._has_fresh_names else None
+        if found is None or (self._mount.remote and not self._is_own(found)):
+            found = self._current(attempt.path, follow)
+        return found
+
+    def _anchor(self, attempt: Attempt, fd: int) -> None:
+        if attempt.handle and attempt.handle.wants_anchor:
+            attempt.handle.anchor = open_files.anchor_of(fd)
+
+    def begin_watch(self, attempt: Attempt) -> bool:
         """Whether the attempt has a watch that must be told if the path is a symlink."""
         if attempt.watch is None:
             return False
@@ -91,29 +107,64 @@ class MountBackend(Backend):
         return True
 
     def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
+        if span is not None:
+            assert attempt.handle and attempt.handle.version
+            data, found = self.open_files.read_range(attempt, attempt.handle, span)
+            return Fetched(attempt.handle.version, data, self._is_secret(found, attempt))
         began = time.monotonic()
-        fd = self._open(attempt)
+        fd = self.open(attempt)
+        is_kept = False
         try:
-            found = self._regular_file(fd, attempt)
-            version = self._version_after_tick(found, attempt)
-            is_secret = not self._is_own(found) and attempt.policy.use_cache is None and self._mount_of(found).decrypts
-            data = None
-            if span is not None or found.size <= WHOLE_LIMIT:
-                start, end = (0, found.size) if span is None else span.within(found.size)
-                attempt.begin_transfer(end - start)
-                data = self._read(fd, start, end, found, version, attempt)
-                if self._is_snapshot(found, attempt, began):
-                    return Fetched(version, data, is_secret)
-            if self._version(self._current(fd), attempt).tag != version.tag:
-                raise faults.changed()
-            return Fetched(version, data, is_secret)
+            found = self.just_opened(fd, attempt)
+            if found.size <= attempt.whole_limit:
+                fetched = self._fetch_whole(fd, found, attempt, began)
+                self._anchor(attempt, fd)
+                return fetched
+            if not self._was_just_asked:
+                found = self._current(fd)
+            fetched = Fetched(self._version_after_tick(found, attempt), None, self._is_secret(found, attempt))
+            if attempt.handle:
+                attempt.handle.seen = found
+                is_kept = True
+                attempt.handle.keep(descriptors.Held(fd))
+            return fetched
         finally:
-            descriptors.release(fd)
+            if not is_kept:
+                descriptors.release(fd)
 
-    def _regular_file(self, fd: int, attempt: Attempt) -> Attributes:
+    def _fetch_whole(self, fd: int, found: Attributes, attempt: Attempt, began: float) -> Fetched:
+        attempt.begin_transfer(found.size)
+        is_secret = self._is_secret(found, attempt)
+        if attempt.history.failures > 1 and attempt.last_error and attempt.last_error.errno == errno.EAGAIN:
+            found = self._current(fd)
+            if (beginning := self._beginning_of_growing_file(fd, found, attempt)) is not None:
+                return Fetched(replace(self.version(found, attempt), trusted=False), beginning, is_secret)
+        version = self._version_after_tick(found, attempt)
+        data = self.read(fd, 0, found.size, found, version, attempt)
+        if not self._is_snapshot(found, attempt, began) and self.version(self._current(fd), attempt).tag != version.tag:
+            raise faults.changed()
+        return Fetched(version, data, is_secret)
+
+    def _beginning_of_growing_file(self, fd: int, found: Attributes, attempt: Attempt) -> bytes | None:
+        """For a file that will not hold still: what it held, if that reads the same twice and it has only grown."""
+        unknown = Version(0, found.size, trusted=False)
+        data = reads.read(fd, 0, found.size, unknown, attempt)
+        time.sleep(ServerClock.FINE_TICK)
+        now = self._current(fd)
+        has_grown = now.inode == found.inode and now.size > found.size
+        return data if has_grown and reads.read(fd, 0, found.size, unknown, attempt) == data else None
+
+    def _is_secret(self, found: Attributes, attempt: Attempt) -> bool:
+        return not self._is_own(found) and attempt.policy.use_cache is None and self._mount_of(found).decrypts
+
+    @property
+    def _was_just_asked(self) -> bool:
+        """Whether opening a file gives the kernel the server's attributes."""
+        return self._can_ask_server and (self._has_fresh_names or self._is_nfs)
+
+    def just_opened(self, fd: int, attempt: Attempt) -> Attributes:
         """The attributes of a file that has just been opened."""
-        was_just_asked = self._can_ask_server and (self._has_fresh_names or self._is_nfs)
-        found = attributes.from_kernel(fd) if was_just_asked else attributes.of_file(fd)
+        found = attributes.from_kernel(fd) if self._was_just_asked else attributes.of_file(fd)
         if (attempt.last_error and not self._has_fresh_names) or may_be_clipped(found):
             found = self._current(fd)
         if modes.S_ISDIR(found.mode):
@@ -130,7 +181,7 @@ class MountBackend(Backend):
     def _after_lookup(self, path: str, found: Attributes) -> None:
         pass
 
-    def _read(self, fd: int, start: int, end: int, found: Attributes, version: Version, attempt: Attempt) -> bytes:
+    def read(self, fd: int, start: int, end: int, found: Attributes, version: Version, attempt: Attempt) -> bytes:
         return reads.read(fd, start, end, version, attempt)
 
     def _is_snapshot(self, found: Attributes, attempt: Attempt, began: float) -> bool:
@@ -188,9 +239,9 @@ class MountBackend(Backend):
         if self._table.has_dropped(self._mount):
             raise _dropped()
 
-    def _open(self, attempt: Attempt) -> int:
+    def open(self, attempt: Attempt) -> int:
         self._unstick(attempt)
-        is_watched = self._begin_watch(attempt)
+        is_watched = self.begin_watch(attempt)
         try:
             fd = descriptors.acquire(attempt.path, _NO_FOLLOW if is_watched else 0)
         except OSError as error:
@@ -209,23 +260,27 @@ class MountBackend(Backend):
             with contextlib.suppress(OSError):
                 descriptors.release(descriptors.acquire(os.path.dirname(attempt.path)))
 
+    def ask_server(self, file: str | int, follow: bool = True) -> Attributes:
+        return attributes.from_server(file, follow) if self._can_ask_server else attributes.of_file(file, follow)
+
     def _current(self, file: str | int, follow: bool = True) -> Attributes:
-        found = attributes.from_server(file, follow) if self._can_ask_server else attributes.of_file(file, follow)
+        """Of the file that has its name now."""
+        found = self.ask_server(file, follow)
         if self._is_nfs and not found.nlink:  # the name has moved on to another file, or to none
             raise faults.failure(errno.ESTALE)
         return found
 
-    def _version(self, found: Attributes, attempt: Attempt) -> Version:
+    def version(self, found: Attributes, attempt: Attempt) -> Version:
         mount = self._mount_of(found)
         # With `source`, a copy outlives the mounting, and with it the inode numbers that a daemon made up.
         is_named = mount.anonymous and attempt.policy.source
-        inode = found.inode if self._has_inodes and not is_named else 0
+        inode = found.inode if self.has_inodes and not is_named else 0
         described = b"%d %d %d %d" % (inode, found.size, found.ctime_ns, found.mtime_ns)
         if mount.anonymous and not is_named:
             described += mount.mounting.encode()
         has_one_coarse_time = not found.mtime_ns % _SECOND and found.ctime_ns in (0, found.mtime_ns)
         is_weak = has_one_coarse_time and mount.fuse
-        return Version(xxh3_64_intdigest(described) or 1, found.size, True, is_weak, found.inode)
+        return Version(xxh3_64_intdigest(described) or 1, found.size, True, is_weak, found.inode, found.mtime_ns / 1e9)
 
     def _version_after_tick(self, found: Attributes, attempt: Attempt) -> Version:
         """A change within one tick of the last would move no time, so a short tick is waited out."""
@@ -235,7 +290,7 @@ class MountBackend(Backend):
         is_tick_over = self._clock.is_tick_over(changed_ns / _SECOND, tick)
         if is_fine and not is_tick_over:
             time.sleep(tick)  # what is read after this holds every change of that tick
-        version = self._version(found, attempt)
+        version = self.version(found, attempt)
         version.trusted = changed_ns > 0 and (is_tick_over or is_fine)
         return version
 

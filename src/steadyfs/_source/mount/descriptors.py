@@ -1,20 +1,25 @@
-"""Descriptors of source files, kept from outliving their read through a fork or an exit.
+"""Descriptors of source files, kept from holding up an exit.
 
 On NFS 4, closing a file is a call to the server. A process that ends in an outage while it holds a descriptor,
 even an inherited one, hangs past SIGKILL. Closing it from a daemon thread first lets the process go.
 """
 
+import _thread
 import contextlib
 import errno
+import multiprocessing.util
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
 
 from ..._base import descriptor
 from ..._base.system import BINARY
-from ..._base.threads import AtExit, start_thread
+from ..._base.threads import AtExit, is_ours, start_thread
 
 _open: dict[int, object] = {}  # with their marks
+_held: set[int] = set()  # those among them that outlast a read
 _opening: list[None] = []  # one for each open that may have made a descriptor that is not listed yet
 _forking: list[None] = []
 
@@ -76,6 +81,39 @@ def release(fd: int) -> None:
             pass
 
 
+class Held:
+    """A descriptor that stays open while a handle or a read refers to it."""
+
+    __slots__ = ("closed", "fd")
+
+    def __init__(self, fd: int) -> None:
+        """Takes over one from `acquire`."""
+        self.fd = fd
+        #: It is released once the file is.
+        self.closed = threading.Lock()
+        self.closed.acquire()
+        _held.add(fd)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # it has been abandoned, and nobody must wait for it
+            self.closed.release()
+            return
+        if is_ours():
+            _release_held(self.fd, self.closed)
+            return
+        try:
+            # Not a Thread, whose start needs a lock that the code which this has interrupted may hold.
+            _thread.start_new_thread(_release_held, (self.fd, self.closed))
+        except RuntimeError:
+            _release_held(self.fd, self.closed)
+
+
+def _release_held(fd: int, closed: "threading.Lock") -> None:
+    _held.discard(fd)
+    release(fd)
+    closed.release()
+
+
 def _abandon(fd: int) -> None:
     # Not close: a thread that is still reading must not find another file under this number.
     with contextlib.suppress(OSError):
@@ -93,13 +131,14 @@ def _abandon_all() -> None:
 
 
 _at_exit = AtExit(_abandon_all, priority=-100)
+multiprocessing.util.register_after_fork(_at_exit, AtExit.arm)  # a worker may have inherited open files
 
 
 def before_fork() -> None:
     """Let healthy reads finish. What is still open after that is stuck, and so is listed."""
     _forking.append(None)
     until = time.monotonic() + 0.1
-    while (_open or _opening) and time.monotonic() < until:
+    while (len(_open) > len(_held) or _opening) and time.monotonic() < until:
         time.sleep(0.001)
 
 
@@ -111,8 +150,10 @@ def after_fork_in_child() -> None:
     _at_exit.disarm()  # it belongs to the parent
     _forking.clear()
     _opening.clear()
-    for fd in list(_open):
+    for fd in _open.keys() - _held:
         start_thread(release, fd)
+    if _held:
+        _at_exit.arm()
 
 
 def held() -> list[int]:

@@ -35,10 +35,10 @@ class FuseBackend(MountBackend):
 
     def __init__(self, mount: Mount, table: MountTable, clock: ServerClock) -> None:
         super().__init__(mount, table, clock)
-        self._has_inodes = mount.program not in _NO_INODES
+        self.has_inodes = mount.program not in _NO_INODES
         self.check_opens |= mount.kind in _CHECKED_BY_OPENING
         # s3fs-fuse moves no time until it uploads, and sshfs has no time that `cp -p` does not keep.
-        self.hides_writes = mount.writable and not self._has_inodes
+        self.hides_writes = mount.writable and not self.has_inodes
         self.loses_files |= mount.remote
         self._may_have_fresh_names = self._can_ask_server and not self.check_opens
         self._can_read_direct = sys.platform == "linux" and mount.remote
@@ -76,11 +76,11 @@ class FuseBackend(MountBackend):
                 raise faults.failure(errno.EAGAIN, "The file's size is changing")
         return found
 
-    def _read(self, fd: int, start: int, end: int, found: Attributes, version: Version, attempt: Attempt) -> bytes:
+    def read(self, fd: int, start: int, end: int, found: Attributes, version: Version, attempt: Attempt) -> bytes:
         if start < end and self._reads_direct(found, attempt):
             try:
                 set_direct(descriptors.require(fd), True)
-                if start or found.size >= self._one_request:
+                if start or end < found.size or found.size >= self._one_request:
                     return reads.read(fd, start, end, version, attempt, self._pread_direct)
                 return self._read_past_the_end(fd, end)
             except OSError as error:
@@ -88,7 +88,7 @@ class FuseBackend(MountBackend):
                     raise
             self._can_read_direct = False
             set_direct(descriptors.require(fd), False)
-        return super()._read(fd, start, end, found, version, attempt)
+        return super().read(fd, start, end, found, version, attempt)
 
     def _is_snapshot(self, found: Attributes, attempt: Attempt, began: float) -> bool:
         """One request gave all of a file that was at rest a moment before, and the copy is checked before each use."""
@@ -98,6 +98,8 @@ class FuseBackend(MountBackend):
 
     def _reads_direct(self, found: Attributes, attempt: Attempt) -> bool:
         """Without our cache, the kernel's is worth filling."""
+        if attempt.handle and attempt.handle.is_lent:
+            return False
         return self._can_read_direct and attempt.policy.use_cache is not False and self._is_own(found)
 
     def _read_past_the_end(self, fd: int, size: int) -> bytes:

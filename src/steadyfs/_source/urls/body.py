@@ -42,7 +42,7 @@ class Body:
         if offset > self.position:
             raise faults.changed()
         self._skip = self.position - offset
-        self._large = self._span is None and version.size > WHOLE_LIMIT and self._resumable
+        self._large = self._span is None and version.size > self._attempt.whole_limit and self._resumable
         if version.size != UNKNOWN:
             self.end = version.size if self.end is None else min(self.end, version.size)
             self.position = min(self.position, self.end)

@@ -48,6 +48,7 @@ def wait_for(coroutine: Coroutine[Any, Any, T], attempt: Attempt) -> T:
 
 class FsspecBackend(Backend):
     width = 16
+    least_range = 256 << 10
 
     def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, make_temp_file: MakeTempFile) -> None:
         fsspec.get_filesystem_class(url.partition(":")[0])  # a missing package is reported at once
@@ -73,7 +74,10 @@ class FsspecBackend(Backend):
                 raise faults.failure(errno.EISDIR)
             version = self.version(info)
             if body.begin(version, 0, by_range=not is_chain(attempt.path)):
-                for chunk in self.chunks(fs, path, body.skip_ahead(), body.end):
+                start = body.skip_ahead()
+                is_short_range = span and body.end is not None and body.end - start <= CHUNK
+                chunks = self.chunks(fs, path, start, body.end)
+                for chunk in [self.sample(fs, path, start, body.end or 0)] if is_short_range else chunks:
                     if not body.add(chunk):
                         break
                 afterwards = self.version(fs.info(path))

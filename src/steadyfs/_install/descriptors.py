@@ -1,0 +1,44 @@
+"""The stand-ins for the calls that care which file a descriptor is of. Each takes the original function first.
+
+Readers of a descriptor are an open set, and get a local copy's. These are a closed one, and get the real file's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .open_files import behind, look_at_all
+
+#: By module. `os.stat` is one too.
+LOCKS = {"fcntl": ("flock", "lockf", "fcntl", "ioctl"), "os": ("lockf",)}
+OTHERS = (
+    *("fsync", "fdatasync", "fchmod", "fchown", "chmod", "chown", "utime", "dup", "dup2"),
+    *("fstatvfs", "statvfs", "fpathconf", "getxattr", "setxattr", "listxattr", "removexattr"),
+)
+REMOVALS = ("remove", "unlink", "rename", "replace")
+
+
+def removing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    look_at_all()
+    return original(*args, **kwargs)
+
+
+def fstat(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    fd = args[0] if args else kwargs.get("fd")
+    file = behind(fd) if type(fd) is int else None
+    return (file and file.stat()) or original(*args, **kwargs)
+
+
+def locking(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    file = behind(args[0]) if args else None
+    return original(*args, **kwargs) if file is None else original(file.lock_fileno(), *args[1:], **kwargs)
+
+
+def on_real_file(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """These write, or give the descriptor another number. They are not retried, as a second fsync hides a failure."""
+    fd = args[0] if args else kwargs.get("fd", kwargs.get("path"))
+    is_file_object = getattr(original, "__name__", "") in ("fsync", "fdatasync") and type(fd) is not int
+    file = behind(fd) if type(fd) is int or is_file_object else None
+    if file is None:
+        return original(*args, **kwargs)
+    real = file.real_fileno()
+    return original(real, *args[1:], **kwargs) if args else original(**kwargs)
