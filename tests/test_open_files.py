@@ -124,15 +124,11 @@ COUNTER = """
 """
 
 
-def count_under_a_lock(folder):
-    counter = write(folder / "counter", b"0")
+def test_a_counter_under_a_lock(writable):
+    counter = write(writable / "counter", b"0")
     for child in [start(COUNTER, counter) for _ in range(4)]:
         finish(child)
     assert int(counter.read_bytes()) == 200
-
-
-def test_a_counter_under_a_lock(writable):
-    count_under_a_lock(writable)
 
 
 @pytest.mark.parametrize("size", [10, 2 * MB])
@@ -236,6 +232,9 @@ def test_small_matters(root):
             image.load()
         with pytest.raises(OSError) as unknown:
             Image.open(root / "text")
+        with pytest.raises(OSError) as missing:
+            os.stat(os.fsencode(root / "missing"))
+        seen += [missing.value.filename, [isinstance(entry, os.DirEntry) for entry in os.scandir(root)]]
         errors = [(type(error.value), str(error.value)) for error in (truncated, unknown)]
         return [*seen, *errors, os.path.exists(f"{path}/."), os.path.isdir(f"{root}/.")]
 

@@ -52,7 +52,8 @@ class Stream(io.RawIOBase):
         self._require_open()
         raise io.UnsupportedOperation("File not open for writing")
 
-    truncate = write  # type: ignore[assignment]
+    def truncate(self, size: int | None = None) -> NoReturn:
+        self.write(b"")
 
     def tell(self) -> int:
         self._require_open()

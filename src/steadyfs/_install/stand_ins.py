@@ -5,7 +5,7 @@ import os
 import stat as modes
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from .. import _files, _image
 from .._base.errors import SourceUnavailableError
@@ -42,6 +42,9 @@ class StandIns:
         except NotAFileError as error:
             opened = error.opened
             return original(file, mode, *args, **kwargs, opener=lambda *_: os.dup(opened.fileno()))
+        except OSError as error:
+            _name_as_given(error, file)
+            raise
 
     def open_image(self, original: Callable[..., Any], /, fp: Any, *args: Any, **kwargs: Any) -> Any:
         raw = fp.raw if isinstance(fp, io.BufferedReader) else fp
@@ -57,13 +60,13 @@ class StandIns:
         target = self.target(path, follow_symlinks) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
-        return self._ask(InfoItem(target, follow_symlinks))["stat"]
+        return self._ask(InfoItem(target, follow_symlinks), path)["stat"]
 
     def lstat(self, original: Callable[..., Any], /, path: Any, *, dir_fd: Any = None) -> Any:
         target = self.target(path, follow=False) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd)
-        return self._ask(InfoItem(target, follow=False))["stat"]
+        return self._ask(InfoItem(target, follow=False), path)["stat"]
 
     def test(self, follow: bool, kind: int | None, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
         """`os.path.exists` and its relatives."""
@@ -72,7 +75,7 @@ class StandIns:
         if target is None:
             return original(*args, **kwargs)
         try:
-            info = self._ask(InfoItem(target, follow))
+            info = self._ask(InfoItem(target, follow), path)
         except SourceUnavailableError:
             raise
         except OSError:
@@ -88,13 +91,13 @@ class StandIns:
             return False
         if mode == os.F_OK:
             return True
-        return self._ask(AccessItem(target, lambda path: original(path, mode, **kwargs)))
+        return self._ask(AccessItem(target, lambda path: original(path, mode, **kwargs)), path)
 
     def listdir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
         target = self.target("." if path is None else path)
         if target is None:
             return original(path)
-        listing = self._ask(ListingItem(target))
+        listing = self._ask(ListingItem(target), path)
         return [_in_type_of(path, child.name) for children in listing.chunks() for child in children]
 
     def scandir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
@@ -103,12 +106,21 @@ class StandIns:
         if target is None:
             return original(path)
         metadata = Metadata(current_runtime().reader)
-        listing = self._ask(ListingItem(target))
+        listing = self._ask(ListingItem(target), path)
         children = self._guard.ask(lambda: list(metadata.complete(target.path, listing)))
         return _Entries(_Entry(os.fspath(folder), child) for child in children)
 
-    def _ask(self, item: Item[T]) -> T:
-        return self._guard.ask(lambda: Metadata(current_runtime().reader).ask(item))
+    def _ask(self, item: Item[T], path: Any) -> T:
+        try:
+            return self._guard.ask(lambda: Metadata(current_runtime().reader).ask(item))
+        except OSError as error:
+            _name_as_given(error, path)
+            raise
+
+
+def _name_as_given(error: OSError, path: Any) -> None:
+    if error.filename is not None and path is not None:
+        error.filename = os.fspath(path)
 
 
 def _in_type_of(path: Any, name: str) -> Any:
@@ -124,6 +136,13 @@ class _Entry:
         self.path = os.path.join(folder, self.name)
         self._child = child
         self._stats = {True: child.info["stat"]} if child.info else {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance, as os.DirEntry cannot be subclassed
+        return os.DirEntry
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cannot pickle 'posix.DirEntry' object")
 
     def __fspath__(self) -> Any:
         return self.path

@@ -122,6 +122,8 @@ class MountBackend(Backend):
                 return fetched
             if not self._was_just_asked:
                 found = self._current(fd)
+            elif self._is_nfs:  # this sends what this machine has written, which would move the times later
+                found = attributes.of_file(fd)
             fetched = Fetched(self._version_after_tick(found, attempt), None, self._is_secret(found, attempt))
             if attempt.handle:
                 attempt.handle.seen = found
