@@ -14,7 +14,20 @@ from PIL import Image
 
 import steadyfs
 
-from .support import KB, MB, assert_nothing_left, encoded, finish, flush, picture, python, start, until, write
+from .support import (
+    KB,
+    MB,
+    assert_nothing_left,
+    encoded,
+    finish,
+    flush,
+    make_files,
+    picture,
+    python,
+    start,
+    until,
+    write,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs FUSE")
 fcntl = pytest.importorskip("fcntl")
@@ -266,3 +279,57 @@ def test_closing_does_not_wait_out_an_outage(mount, source, data):
     mount.set(hang=0)
     flush()
     until(lambda: not mount.counters()["handles"])
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("cached_bytes", [100, None])
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_cached_file_reads_on_while_its_name_is_read_again(writable, data, change, cached_bytes, is_installed):
+    path = write(writable / "large", data)
+    if is_installed:
+        steadyfs.install(writable)
+    opener = open if is_installed else steadyfs.open
+    with opener(path, "rb") as file:
+        file.read(cached_bytes)
+    flush()
+    with opener(path, "rb") as file:
+        CHANGES[change](path)
+        python("os.path.exists(sys.argv[1]) and steadyfs.open(sys.argv[1]).read(1)", path)
+        assert file.read() == data
+
+
+def test_reading_a_file_does_not_end_a_lock_on_it(root):
+    refusal = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    with open(write(root / "a", b"a"), "r+") as writer:
+        fcntl.lockf(writer, fcntl.LOCK_EX)
+        with open(root / "a") as reader:
+            assert reader.read() == "a"
+            assert subprocess.run([sys.executable, "-c", refusal, root / "a"], capture_output=True).returncode
+
+
+def test_a_lock_on_a_file_that_is_gone_does_not_wait_for_its_copy(root, source):
+    path = write(root / "a", bytes(2 * MB))
+    path.read_bytes()
+    with open(path, "rb") as mapped, open(path, "rb") as locked:
+        mapped.fileno()
+        (source / "a").unlink()
+        fcntl.flock(locked, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_file_that_was_written_before_it_is_opened_is_cached(root):
+    write(root / "first", b"a").read_bytes()
+    path = write(root / "a", bytes(2 * MB))
+    with open(path, "rb") as file:
+        assert "copies" in os.readlink(f"/proc/self/fd/{file.fileno()}")
+
+
+def test_an_open_file_takes_about_one_descriptor(writable):
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        steadyfs.install(sys.argv[1])
+        files = [open(f"{sys.argv[1]}/{name}", "rb") for name in os.listdir(sys.argv[1])]
+        assert {os.fstat(file.fileno()).st_size for file in files} == {10}
+    """
+    make_files(writable, 190, 10)
+    python(script, writable)

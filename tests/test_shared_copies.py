@@ -22,6 +22,7 @@ from .support import (
     assert_nothing_left,
     command,
     disk_use,
+    files_in,
     finish,
     flush,
     make_files,
@@ -109,7 +110,7 @@ def test_holders_keep_the_old_version(path, source, data, cache):
     write(source / path.name, data[::-1])
     assert mapping(path)[:] == Path(steadyfs.cached_path(path)).read_bytes() == data[::-1]
     assert old[:] == Path(old_path).read_bytes() == data
-    assert len(copies_in(cache)) == 1
+    assert len(copies_in(cache)) == 2
 
 
 @pytest.mark.parametrize("size", [0, 100, 2 * MB])
@@ -317,3 +318,25 @@ def test_a_copys_files_may_be_let_go_of_at_any_moment(cached, monkeypatch):
     path = write(cached / "large", bytes(2 * MB))
     assert Path(steadyfs.cached_path(path)).read_bytes() == steadyfs.read_bytes(path) == bytes(2 * MB)
     assert steadyfs.stats()["bytes_from_source"] == 2 * MB
+
+
+def test_old_versions_that_were_given_out_count_towards_max_size(cached, cache, monkeypatch):
+    monkeypatch.setenv("STEADYFS_CACHE_MAX_SIZE", "5MB")
+    for version in range(6):
+        new_job(SkippingClock(10))
+        path = write(cached / "draft", bytes([version]) * 2 * MB).replace(cached / "large")
+        assert Path(steadyfs.cached_path(path)).read_bytes() == path.read_bytes()
+    sizes = {found.st_ino: found.st_size for found in map(os.stat, files_in(cache))}
+    assert sum(sizes.values()) < 5 * MB
+
+
+def test_a_file_that_was_put_into_a_cached_folder_is_not_given_out_again(cached):
+    make_files(cached / "set", 2)
+    folder = Path(steadyfs.cached_path(cached / "set"))
+    folder.chmod(0o700)
+    write(folder / "stray", b"")
+    assert sorted(os.listdir(steadyfs.cached_path(cached / "set"))) == ["0000.bin", "0001.bin"]
+
+
+def test_prewarm_keeps_its_rate_with_a_large_file(path):
+    assert steadyfs.prewarm(path, rate="40MB").seconds > 0.8

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
+from ._base.text import printable
 from ._base.threads import AtExit
 from ._cache.entry import Copy
 from ._cache.temp_files import Need, NewFile, NoRoomError, TempFiles
@@ -104,9 +105,9 @@ class _Listed:
 
 
 def cached_path(path: AnyPath) -> str:
-    """The path of the cache's read-only copy of a file or a folder, with the same name. It stays while the job runs.
+    """The path of the cache's read-only copy of a file or a folder, with the same name.
 
-    For a file on a local disk it is the file itself.
+    It stays while this process runs. For a file on a local disk it is the file itself.
     """
     runtime = current_runtime()
     target = runtime.router.locate(path)
@@ -180,6 +181,9 @@ def _shared_or_lent(listed: _Listed) -> str:
             progress.count(member.size)
     if len(layout) == len(listed.members) and (top := runtime.cache.sharing.tree(layout)):
         return os.path.join(top, listed.name)
+    if len(layout) < len(listed.members) > 1 and not is_secret:
+        message = f"{printable(listed.target.display)} does not fit in the cache, so each cached_path reads it again."
+        runtime.job.warn("folder", f"{message} Keep the path, or raise max_size.")
     return _loans.get(tuple(identities), partial(_private_copy, listed, shared=layout))
 
 

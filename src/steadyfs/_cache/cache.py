@@ -19,7 +19,7 @@ from .entry import Entry, NewEntry, short_key
 from .location import Location
 from .sharing import Sharing
 from .store import NOT_THE_DISKS_FAULT, Store
-from .writer import Add, Remove, Touch, Writer
+from .writer import Add, Remove, Retire, Touch, Writer
 
 T = TypeVar("T")
 
@@ -167,6 +167,10 @@ class Cache:
 
     def drop(self, entry: Entry) -> None:
         self._writer.submit(Remove(entry))
+
+    def retire(self, entry: Entry) -> None:
+        """Drop an entry whose file has another version now."""
+        self._writer.submit(Retire(entry))
 
     def flush(self) -> None:
         self._writer.flush()

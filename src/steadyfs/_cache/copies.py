@@ -10,13 +10,15 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from .._base import system
 from .._base.descriptor import Descriptor
+from .._base.locks import LockFile
 from .._base.mounts import boot
 from .disk import Disk
 from .entry import Copy, Part
@@ -33,6 +35,7 @@ _LONGEST_NAME = 65535
 _SUMS_AT_ONCE = 1 << 16
 _DISK_BLOCK = 4096
 _MOST_OPEN = 32
+_HOLDS = 1 << 48  # the first of as many numbers of locks
 
 
 class _Files(NamedTuple):
@@ -45,11 +48,27 @@ class Found(NamedTuple):
     is_damaged: bool  # what follows those bytes has a checksum that it does not match
 
 
+class Hold:
+    """Keeps a copy for a process's open files, with no descriptor for each."""
+
+    def __init__(self, locks: LockFile, id: str) -> None:
+        self._locks = locks
+        self._number = _lock_number(id)
+        self._owner = os.getpid()
+        locks.share(self._number)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._owner == os.getpid():
+            self._locks.unlock(self._number)
+
+
 class Copies:
     def __init__(self, parent: str, disk: Disk) -> None:
         self._folder = os.path.join(parent, "copies")
+        self._loans = os.path.join(parent, "loans")
         self._disk = disk
         self._readable: dict[str, _Files] = {}
+        self._holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
 
     def path(self, id: str) -> str:
         return os.path.join(self._folder, id)
@@ -193,7 +212,10 @@ class Copies:
             return file
 
     def link(self, copy: Copy, path: str) -> bool:
-        """Give a sealed copy another name, which also keeps it from being evicted. False if it is not sealed."""
+        """Give a sealed copy another name, which also keeps it from being evicted. False if it is not sealed.
+
+        That moves its ctime, so it is sealed anew. Take the index's lock, or another link may come between the two.
+        """
         sealed = self.sealed(copy)
         if sealed is None:
             return False
@@ -208,9 +230,18 @@ class Copies:
             self._disk.pwrite(sums.fd, _seal_of(linked), _SEAL_AT)
         return True
 
+    def hold(self, id: str) -> Hold:
+        hold = self._holds[id] = self._holds.get(id) or Hold(self._disk.open_locks(self._loans), id)
+        return hold
+
     # Removing
 
     def is_held(self, id: str) -> bool:
+        """By an open file, a tree, a descriptor or a mapping."""
+        locks = self._disk.open_locks(self._loans)
+        if not locks.try_lock(_lock_number(id)):
+            return True
+        locks.unlock(_lock_number(id))
         try:
             if self._disk.stat(self.path(id)).st_nlink > 1:
                 return True
@@ -309,6 +340,10 @@ def is_same_content(sealed: os.stat_result | None, found: os.stat_result) -> boo
         found.st_size,
         found.st_mtime_ns,
     )
+
+
+def _lock_number(id: str) -> int:
+    return _HOLDS + xxh3_64_intdigest(id.encode()) % _HOLDS
 
 
 def _sum_at(offset: int) -> int:

@@ -10,7 +10,7 @@ from .._base.clock import Clock, Timer
 from .._base.job import Job
 from .._base.threads import try_thread
 from .claims import Claim
-from .copies import Found
+from .copies import Found, Hold
 from .entry import Copy, Part
 from .store import Store
 from .trees import Layout
@@ -103,10 +103,13 @@ class Sharing:
     def open_sealed(self, copy: Copy) -> io.FileIO | None:
         return self._cache.use(lambda store: store.copies.open_sealed(copy)) if self.is_sealed(copy) else None
 
+    def hold(self, copy: Copy) -> Hold | None:
+        return self._cache.use(lambda store: store.copies.hold(copy.id))
+
     def link(self, copy: Copy, path: str) -> bool:
         """False also if the path is not on the cache's disk."""
         is_beside = self._cache.folder is not None and path.startswith(os.path.join(self._cache.folder, ""))
-        return is_beside and bool(self._cache.use_detached(lambda store: store.copies.link(copy, path)))
+        return is_beside and bool(self._cache.use_detached(lambda store: store.link(copy, path)))
 
     def tree(self, layout: Layout) -> str | None:
         """A folder with these sealed copies in it, which stays while this job runs."""

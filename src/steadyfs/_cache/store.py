@@ -10,7 +10,7 @@ from .._base.job import Job
 from .._base.options import CacheSettings
 from .copies import Copies
 from .disk import Disk
-from .entry import COPY, NO_PACK, WHOLE, Entry, NewEntry, Part, checksum_of, short_key
+from .entry import COPY, NO_PACK, WHOLE, Copy, Entry, NewEntry, Part, checksum_of, short_key
 from .index import BUCKET, Header, Index, power_of_two_within
 from .packs import Packs
 from .trees import DISK_USE, Layout, Trees
@@ -142,7 +142,7 @@ class Store:
                 header = self.header()
                 header.copies_size += DISK_USE
                 self.index.write_header(header)
-        return self.trees.build(place, layout)
+        return self.trees.build(place, layout, self.link)
 
     def touch(self, entry: Entry) -> None:
         """Write down its last use and its last check."""
@@ -155,14 +155,18 @@ class Store:
             self.header()
             self.index.write_ghost(Entry(short_key(key), job=job, used=self.clock.time()), outdated)
 
-    def remove(self, entry: Entry, unless_moved: bool = False) -> None:
-        """Unless it has been replaced since it was found."""
+    def link(self, copy: Copy, path: str) -> bool:
+        with self.index:
+            return self.copies.link(copy, path)
+
+    def remove(self, entry: Entry, unless_moved: bool = False, spares_held_copy: bool = False) -> None:
+        """Unless it has been replaced since it was found. A copy that is spared is left to eviction."""
         with self.index:
             self.index.header()
             stored = self._stored(entry)
             if stored and not (unless_moved and stored.pack != entry.pack):
                 self.index.free(stored.cell)
-        if entry.kind == COPY:
+        if entry.kind == COPY and not (spares_held_copy and self.copies.is_held(entry.copy_id)):
             self.remove_copy(entry.copy_id)
 
     def remove_copy(self, id: str) -> None:

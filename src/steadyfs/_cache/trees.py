@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from xxhash import xxh3_128_hexdigest
 
@@ -53,8 +53,11 @@ class Trees:
         self._disk.open(os.path.join(place, job.name), os.O_WRONLY | os.O_CREAT)
         return is_new
 
-    def build(self, place: str, layout: Layout) -> str | None:
-        """The folder that the layout is in; None if one of the copies is not sealed. Many may build one at once."""
+    def build(self, place: str, layout: Layout, link: Callable[[Copy, str], bool]) -> str | None:
+        """The folder that the layout is in. Many may build one at once.
+
+        None if one of the copies is not sealed, or a program has put files of its own there, as root can.
+        """
         top = os.path.join(place, _FILES)
         self._make_folder(top)
         folders = [top]
@@ -63,11 +66,11 @@ class Trees:
             if copy is None:
                 self._make_folder(path)
                 folders.append(path)
-            elif not self._copies.link(copy, path):
+            elif not link(copy, path):
                 return None
         for folder in folders:
             self._disk.chmod(folder, 0o500)
-        return top
+        return top if sum(len(self._disk.names_in(folder)) for folder in folders) == len(layout) else None
 
     def sweep(self, job: Job) -> int:
         """Remove the trees that no running job holds, and count them."""

@@ -71,6 +71,16 @@ class Remove(_OfEntry):
     __slots__ = ()
 
 
+class Retire(Remove):
+    """For an older version, whose shared copy stays while it is held."""
+
+    __slots__ = ()
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry)
+        self.copy_id = None
+
+
 class Touch(_OfEntry):
     """Of an entry's last use and last check."""
 
@@ -197,7 +207,7 @@ class Writer:
             elif isinstance(change, Touch):
                 store.touch(change.entry)
             elif isinstance(change, Remove):
-                store.remove(change.entry)
+                store.remove(change.entry, spares_held_copy=isinstance(change, Retire))
         if adds:
             self._add(store, adds)
 

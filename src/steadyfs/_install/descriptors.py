@@ -3,6 +3,9 @@
 Readers of a descriptor are an open set, and get a local copy's. These are a closed one, and get the real file's.
 """
 
+import contextlib
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +19,9 @@ OTHERS = (
 )
 REMOVALS = ("remove", "unlink", "rename", "replace")
 
+#: The files on which the program has taken a POSIX lock, which closing any descriptor of ours would end.
+locked_paths: set[str] = set()
+
 
 def removing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     look_at_all()
@@ -25,12 +31,22 @@ def removing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def fstat(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     fd = args[0] if args else kwargs.get("fd")
     file = behind(fd) if type(fd) is int else None
-    return (file and file.stat()) or original(*args, **kwargs)
+    return file.stat() if file else original(*args, **kwargs)
 
 
 def locking(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     file = behind(args[0]) if args else None
-    return original(*args, **kwargs) if file is None else original(file.lock_fileno(), *args[1:], **kwargs)
+    if file:
+        args = (file.lock_fileno(), *args[1:])
+    if sys.platform == "linux" and _is_posix_lock(original.__name__, args):
+        with contextlib.suppress(OSError, AttributeError, ValueError):  # for the original call to report
+            locked_paths.add(os.readlink(f"/proc/self/fd/{args[0] if type(args[0]) is int else args[0].fileno()}"))
+    return original(*args, **kwargs)
+
+
+def _is_posix_lock(function: str, args: tuple[Any, ...]) -> bool:
+    set_lock, set_lock_and_wait = 6, 7
+    return len(args) > 1 and (function == "lockf" or (function == "fcntl" and args[1] in (set_lock, set_lock_and_wait)))
 
 
 def on_real_file(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,8 +10,9 @@ import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
+from .._base import system
 from .._read import live
 from .._read.content import Content
 from .._read.items import Result
@@ -30,6 +31,7 @@ _END_HOLDS, _LATELY = 0.05, 10.0
 _UNWATCHED_HOLDS = 1.0
 #: Calls that take a descriptor, and have no use for the file's bytes.
 _NEED_NO_BYTES = frozenset(["fstat", "flock", "lockf", "fsync", "fdatasync", "fchmod", "fchown", "fstatvfs"])
+_IN_TUPLE = ("st_mode", "st_ino", "st_dev", "st_nlink", "st_uid", "st_gid", "st_size")
 
 _by_descriptor: weakref.WeakValueDictionary[int, "OpenFile"] = weakref.WeakValueDictionary()
 _open: weakref.WeakValueDictionary[int, "OpenFile"] = weakref.WeakValueDictionary()
@@ -39,7 +41,7 @@ def look_at_all() -> None:
     """Before a file is removed. FUSE keeps only a file that is open, so those that have been written must be."""
     for file in filter(None, (reference() for reference in _open.valuerefs())):
         with contextlib.suppress(OSError, ValueError):  # its next read reports that
-            file.follow_write()
+            file.hold_if_written()
 
 
 def behind(file: Any) -> "OpenFile | None":
@@ -65,6 +67,7 @@ class OpenFile(Stream):
         #: It is the real file, or that is gone, so there is nothing more to find out.
         self._is_settled = False
         self._is_placeholder = False  # the descriptor, which is the real file's until a copy is needed
+        self._for_locks: IO[bytes] | None = None
         _open[id(self)] = self
         if content.is_bypassed:  # this process has it mapped for writing
             self.become_real()
@@ -85,27 +88,32 @@ class OpenFile(Stream):
 
     def lock_fileno(self) -> int:
         fd = self.real_fileno()
+        if self._has_copy:  # the real file is gone, and other processes' holds on the copy are none of its locks
+            self._for_locks = self._for_locks or current_runtime().temp_files.unnamed()
+            return self._for_locks.fileno()
         handle = self.content.handle
         if handle and handle.file and handle.was_locked is None:
             handle.was_locked = [handle.file]
         return fd
 
-    def stat(self) -> os.stat_result | None:
-        """None if the real file is gone, or its mount is down."""
+    def stat(self) -> os.stat_result:
         try:
             found = self._ask(OpenFiles.stat)
         except FileChangedError:
-            return None
-        if found and not self._is_settled:
+            found = None
+        if found is None:
+            return self._stat_as_opened()
+        if not self._is_settled:
             version = self.content.version
             if found.st_size != version.size or version.modified not in (0, found.st_mtime_ns / 1e9):
                 self.become_real()
         return found
 
-    def follow_write(self) -> None:
-        watch = self.content.watch
-        if not self.closed and watch and not watch.is_quiet() and watch.saw_write():
-            self.become_real()
+    def hold_if_written(self) -> None:
+        """Another thread may be reading, so it is left to the next read to become the real file."""
+        content = self.content
+        if not self.closed and content.watch and not content.watch.is_quiet() and content.watch.saw_write():
+            live.ask(current_runtime().reader, content, OpenFiles.hold)
 
     def become_real(self) -> None:
         if self._is_settled:
@@ -123,6 +131,8 @@ class OpenFile(Stream):
 
     def close(self) -> None:
         _open.pop(id(self), None)
+        if self._for_locks:
+            self._for_locks.close()
         if self._descriptor and not self._descriptor.closed:
             _by_descriptor.pop(self._descriptor.fileno(), None)
         super().close()
@@ -144,6 +154,17 @@ class OpenFile(Stream):
         assert self._descriptor
         self._is_placeholder = False
         _by_descriptor[self._descriptor.fileno()] = self
+
+    def _stat_as_opened(self) -> os.stat_result:
+        """For a file that is gone, or whose mount is down: the copy's, with what is known of the file."""
+        assert self._descriptor
+        of_copy, version = system.stat(self._descriptor.fileno()), self.content.version
+        if not version.mode:
+            return of_copy
+        fields = (version.mode, version.inode, of_copy.st_dev, 1, *of_copy[4:8], int(version.modified), of_copy[9])
+        others = {name: getattr(of_copy, name) for name in dir(of_copy) if name.startswith("st_")}
+        others |= {"st_mtime": version.modified, "st_mtime_ns": round(version.modified * 1e9)}
+        return os.stat_result(fields, {name: value for name, value in others.items() if name not in _IN_TUPLE})
 
     def _give_descriptor(self, caller: FrameType) -> None:
         runtime = current_runtime()

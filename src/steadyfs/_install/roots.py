@@ -12,6 +12,7 @@ from .._base.mounts import MountTable, link_target
 from .._base.text import is_url
 from .._read.routing import REMEMBER, Target, absolute
 from .._runtime import current_runtime, is_own_call, mount_table
+from .descriptors import locked_paths
 
 
 class _Folder(NamedTuple):
@@ -63,7 +64,7 @@ class Roots:
             target = current_runtime().router.locate(path)
         except (TypeError, ValueError, FileNotFoundError):  # a descriptor, or a mistake for the original to report
             return None
-        return target if target.route.source else None
+        return target if target.route.source and target.path not in locked_paths else None
 
     def _hold(self, spelled: str, resolved: str) -> bool:
         paths = (os.path.normcase(os.path.normpath(path)) + os.sep for path in (spelled, resolved))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._cache.entry import Copy, Entry
-from .._read.items import FileItem, Item, LargeFile, RangeItem, Result, blocks_of, copy_of
+from .._read.items import BLOCK_SIZE, FileItem, Item, LargeFile, RangeItem, Result, blocks_of, copy_of
 from .._read.metadata import InfoItem, Metadata
 from .._read.routing import Target
 from .._read.window import Window
@@ -209,7 +209,8 @@ class Worker:
     def _spend(self, result: Result[Any]) -> None:
         size = 0 if result.is_hit or isinstance(result.value, LargeFile) else len(result.value)
         self._bytes_spent += size
-        self._typical_size = size or self._typical_size or 1
+        is_large = isinstance(result.value, LargeFile)
+        self._typical_size = BLOCK_SIZE if is_large else size or self._typical_size or 1
 
     def _count_dry_run(self, file: _File, info: dict[str, Any]) -> None:
         self._typical_size = 1

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from .._base.clock import Clock, Timer
 from .._base.mounts import MountTable
+from .._base.system import descriptor_limit
 from .._cache.entry import SMALL
 from .._cache.temp_files import Need, TempFiles
 from .._source.backend import WHOLE_LIMIT, Version
@@ -143,15 +144,17 @@ class Files:
 
     def _keep_open(self, content: Content) -> Content:
         if isinstance(content, InRanges):
-            self._hold_if_incomplete(content)
+            self._hold(content)
         elif isinstance(content, InMemory) and not content.draw_on(self._reader.allowance):
-            return self._out_of_memory(content)
+            content = self._out_of_memory(content)
+        handle = content.handle
+        if handle and handle.anchor and handle.anchor.number > descriptor_limit() // 4:
+            handle.anchor = None  # the program counts on one descriptor for each file, and may yet ask for that
         return content
 
-    def _hold_if_incomplete(self, content: InRanges) -> None:
-        """Only a file that is open on its mount can be read on after it has been removed."""
-        copy = content.copy
-        if content.handle and content.handle.anchor and not (copy and self._reader.cache.sharing.is_complete(copy)):
+    def _hold(self, content: InRanges) -> None:
+        """So that it can be read on after it has been removed: its shared copy, or else the file on the mount."""
+        if content.handle and not content.handle.file and not content.hold_copy():
             with contextlib.suppress(FileChangedError):
                 self._reader.task(OpenFileItem(content, OpenFiles.hold)).result(in_outage=lambda: Result(None))
 

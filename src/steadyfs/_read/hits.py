@@ -55,7 +55,10 @@ class Hits:
         checked = self._check(entry, source, attempt, sample)
         if not entry.tag:  # it cannot be checked, and stays until it is fetched again, to serve in an outage
             return None
-        if checked.version.tag != entry.tag or not self._matches(item, entry, sample, checked.sample):
+        if checked.version.tag != entry.tag:
+            self._cache.retire(entry)
+            return None
+        if not self._matches(item, entry, sample, checked.sample):
             self._cache.drop(entry)
             return None
         return self._serve(item, entry, checked.version, asked_at)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._cache.copies import RANGE
+from .._cache.copies import RANGE, Hold
 from .._source.backend import Span, Version
 from .._source.faults import FileChangedError
 from .._source.handle import Handle
@@ -53,12 +53,21 @@ class InRanges(Content):
         self._streak = _STREAK - 1  # one who begins at the start is likely to go on
         self._run = 0  # bytes read in that streak
         self._is_finding_hits = False
+        self._hold: Hold | None = None
         self._take_up(reader)
+
+    def hold_copy(self) -> bool:
+        """Keep the shared copy until the file is closed. False if that is not complete."""
+        sharing = self._reader.cache.sharing
+        self._hold = sharing.hold(self._copy) if self._copy and sharing.is_complete(self._copy) else None
+        return self._hold is not None
 
     def use(self, reader: Reader) -> None:
         if reader is not self._reader:  # after a fork, the threads and the lock are the parent's
             self.target = reader.router.relocate(self.target)
             self._take_up(reader)
+            if self._hold:
+                self.hold_copy()
 
     def read_at(self, span: Span) -> bytes:
         start, end = span.within(self.size)
@@ -125,6 +134,7 @@ class InRanges(Content):
     def close(self) -> None:
         self._coming.close()
         self._pieces = deque()
+        self._hold = None
         self._reader.allowance.note(self, 0)
         super().close()
 

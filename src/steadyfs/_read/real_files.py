@@ -79,9 +79,12 @@ class RealFiles:
     def descriptor(self, content: Content, temp_files: TempFiles) -> io.FileIO:
         """Raises NoRoomError if no disk can hold the file."""
         progress = self.progress(content.target, content.size)
-        copy = self.share(content, progress) if content.size > SMALL else None
-        if copy and (file := self._sharing.open_sealed(copy)):
-            return file
+        for _ in range(_TRIES):  # while another process links it, it seems not to be sealed
+            copy = self.share(content, progress) if content.size > SMALL else None
+            if copy is None:
+                break
+            if file := self._sharing.open_sealed(copy):
+                return file
         identity = content.identity if content.size > SMALL else None
         try:
             return temp_files.reusable(identity, partial(_chunks, content, progress), need_of(content))

@@ -38,6 +38,7 @@ class Version:
     weak: bool = False
     inode: int = 0
     modified: float = 0  # by the server's clock; 0 if it is not known
+    mode: int = 0
 
 
 @dataclass(slots=True)

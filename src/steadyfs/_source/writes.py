@@ -172,6 +172,7 @@ class Watch:
 
     def begin(self, path: str, top: str) -> None:
         if not self._top:
+            self._writes.catch_up()  # or earlier writes would count as later ones
             self._top, self._since = top, self._writes.count
             with contextlib.suppress(OSError):
                 self._extend(self._writes.places_of(path, top))

@@ -282,7 +282,8 @@ class MountBackend(Backend):
             described += mount.mounting.encode()
         has_one_coarse_time = not found.mtime_ns % _SECOND and found.ctime_ns in (0, found.mtime_ns)
         is_weak = has_one_coarse_time and mount.fuse
-        return Version(xxh3_64_intdigest(described) or 1, found.size, True, is_weak, found.inode, found.mtime_ns / 1e9)
+        tag = xxh3_64_intdigest(described) or 1
+        return Version(tag, found.size, True, is_weak, found.inode, found.mtime_ns / 1e9, found.mode)
 
     def _version_after_tick(self, found: Attributes, attempt: Attempt) -> Version:
         """A change within one tick of the last would move no time, so a short tick is waited out."""

@@ -100,7 +100,12 @@ class OpenFiles:
         if anchor and not attempt.last_error and not self._backend.check_opens:
             with contextlib.suppress(FileNotFoundError):
                 return question(anchor.fd)
-        return self._with_file(attempt, handle, question, is_checked=True)
+        holds_nothing = anchor is None and handle.file is None
+        try:
+            return self._with_file(attempt, handle, question, is_checked=True)
+        finally:
+            if holds_nothing and not handle.is_lent:  # as descriptors may be scarce
+                handle.file = None
 
     def _size(self, fd: int) -> int:
         """0 for a file that has been removed, which some FUSE daemons still read but no longer describe."""
