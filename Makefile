@@ -127,6 +127,10 @@ endef
 	$(BIN)/python -m compileall -q src
 	touch $@
 
+.venv-stacks/ready: pyproject.toml
+	$(call environment,.venv-stacks,$(PYTHON),--group stacks --editable .,steadyfs and the training stacks$(,) with $(TORCH))
+	touch $@
+
 .venv-small/ready: pyproject.toml
 	$(call environment,.venv-small,$(PYTHON),--group runner --editable .,steadyfs and pytest)
 	touch $@
