@@ -1,10 +1,10 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PYTEST := -m pytest $(PYTEST_OPTIONS)
 SUITE := $(PYTEST) -n 3 --dist loadgroup
-NEWEST ?= python3.14
+NEWEST ?= python3.15
 
-.PHONY: demo test lint suite suite-without-torch suite-with-torch test-nfs test-windows test-oldest test-newest test-install test-exit
+.PHONY: demo test lint suite suite-without-torch suite-with-torch test-nfs test-windows test-newest test-install
 .PHONY: test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
 
 demo: .venv/demo
@@ -47,12 +47,7 @@ test-nfs-torch: .venv/dev
 test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE
 
-# The lowest versions that pyproject.toml allows, and the newest Python, both without torch.
-# pip cannot resolve the S3 server beside the former, so that run borrows it from the main environment.
-test-oldest: .venv/dev
-	$(call environment,.venv-oldest,$(PYTHON),--group test -c tests/oldest.txt '.[s3$(,)http$(,)sftp]',$(TOOLS))
-	MOTO_PYTHON=$(CURDIR)/$(BIN)/python .venv-oldest/bin/python $(SUITE)
-
+# The newest Python, without torch and the native readers, of which h5py has no build for it yet.
 test-newest: VENV := .venv-$(notdir $(NEWEST))
 test-newest:
 	$(call environment,$(VENV),$(NEWEST),--group test --group servers '.[s3$(,)http$(,)sftp]',$(TOOLS))
@@ -63,12 +58,6 @@ test-install: VENV := .venv-small-$(notdir $(NEWEST))
 test-install:
 	$(call environment,$(VENV),$(NEWEST),--group runner numpy .,steadyfs$(,) pytest and numpy)
 	$(VENV)/bin/python $(PYTEST) -m "not torch" tests/test_install.py
-
-# This release cannot start a thread in an atexit handler.
-test-exit: VENV := .venv-small-python3.12.1
-test-exit:
-	$(call environment,$(VENV),python3.12.1,--group runner .,steadyfs and pytest)
-	$(VENV)/bin/python $(PYTEST) tests/test_exit.py
 
 # By its full path, or workers would leave their data in each test's own folder.
 coverage: export COVERAGE_FILE := $(CURDIR)/.coverage
@@ -114,7 +103,6 @@ define environment
 		exit 1; \
 	fi
 	@echo 'Installing in $(1): $(4)'
-	$(1)/bin/python -m pip install --quiet 'pip>=25.1'
 	$(1)/bin/python -m pip install $(INSTALL_OPTIONS) $(3)
 endef
 

@@ -3,6 +3,7 @@
 import compileall
 import contextlib
 import io
+import multiprocessing
 import os
 import random
 import shutil
@@ -14,6 +15,8 @@ from PIL import Image
 
 import steadyfs
 from tests.rigs import fuse_mount
+
+multiprocessing.set_start_method("fork", force=True)  # or starting workers would be most of a short epoch
 
 Mount = fuse_mount.FaultyMount
 #: Size in pixels and JPEG quality, which give about 100 kB and 5 kB.

@@ -158,7 +158,7 @@ from torchvision.transforms import v2
 torch.set_num_threads(1)
 dataset = datasets.ImageFolder(sys.argv[1], v2.Compose([v2.RandomResizedCrop(224), v2.PILToTensor()]))
 began = time.perf_counter()
-for batch in torch.utils.data.DataLoader(dataset, 64, shuffle=True, num_workers=2):
+for batch in torch.utils.data.DataLoader(dataset, 64, shuffle=True, num_workers=2, multiprocessing_context="fork"):
     pass
 print(time.perf_counter() - began)
 """

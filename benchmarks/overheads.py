@@ -60,7 +60,7 @@ def local_images(paths):
             times[opener].append((time.perf_counter() - began) / len(some) * 1e6)
         del ballast
     ours, pillow = times.values()
-    share = statistics.median(map(operator.truediv, ours, pillow)) - 1
+    share = statistics.median(map(operator.truediv, ours, pillow, strict=False)) - 1
     return ["A local photo, opened and converted", f"{share:+.1%}", f"Pillow {statistics.median(pillow):.0f} µs"]
 
 

@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.util
 import json
 import logging.handlers
+import multiprocessing
 import os
 import re
 import sys
@@ -92,6 +93,7 @@ def run(change, way):
 
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")
     for change in HARMLESS | CHANGES:
         for way in WAYS:
             if os.fork() == 0:

@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 
 import pytest
@@ -11,6 +12,12 @@ from .support import ROOT, flush, new_job
 
 collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
 TORCH_MODULES = ("test_demo.py", "test_loader.py", "test_path_rules.py", "test_torch_changes.py", "test_trainers.py")
+
+
+def pytest_configure():
+    """Workers that are started in any other way take seconds to import torch. The tests of those ways name them."""
+    if os.name == "posix":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_ignore_collect(collection_path, config):

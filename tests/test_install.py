@@ -110,23 +110,20 @@ QUESTIONS = [
     # These names reach the mount through no listing, so each is a chance for a fault.
     lambda root: [list(root.glob("sub/deep/c.txt")) for _ in range(20)],
 ]
-if sys.version_info >= (3, 12):
-    QUESTIONS += [
-        lambda root: sorted((top, sorted(a), sorted(b)) for top, a, b in root.walk()),
-        lambda root: sorted(top for top, _, _ in root.walk(top_down=False, follow_symlinks=True)),
-        lambda root: sorted(root.glob("SUB/*.TXT", case_sensitive=False)),
-    ]
-if sys.version_info >= (3, 13):
-    QUESTIONS += [
-        lambda root: sorted(root.rglob("*.txt", recurse_symlinks=True)),
-        lambda root: [kinds_without_following(root / name) for name in NAMES],
-    ]
-if sys.version_info >= (3, 14):
-    QUESTIONS += [
-        lambda root: [(kinds(path.info), kinds_without_following(path.info)) for path in map(root.joinpath, NAMES)],
-        lambda root: [(kinds(path.info), kinds_without_following(path.info)) for path in sorted(root.iterdir())],
-        lambda root: [copied(root / "link"), copied(root / "sub", follow_symlinks=False)],
-    ]
+QUESTIONS += [
+    lambda root: sorted((top, sorted(a), sorted(b)) for top, a, b in root.walk()),
+    lambda root: sorted(top for top, _, _ in root.walk(top_down=False, follow_symlinks=True)),
+    lambda root: sorted(root.glob("SUB/*.TXT", case_sensitive=False)),
+]
+QUESTIONS += [
+    lambda root: sorted(root.rglob("*.txt", recurse_symlinks=True)),
+    lambda root: [kinds_without_following(root / name) for name in NAMES],
+]
+QUESTIONS += [
+    lambda root: [(kinds(path.info), kinds_without_following(path.info)) for path in map(root.joinpath, NAMES)],
+    lambda root: [(kinds(path.info), kinds_without_following(path.info)) for path in sorted(root.iterdir())],
+    lambda root: [copied(root / "link"), copied(root / "sub", follow_symlinks=False)],
+]
 
 
 @pytest.mark.parametrize("ask", QUESTIONS)
@@ -408,16 +405,13 @@ def test_no_glob_and_no_method_of_a_path_hides_an_outage(root, mount):
     }
     for name in ("exists", "is_dir", "is_file", "is_symlink", "is_fifo", "is_socket", "is_block_device"):
         questions[name] = getattr(file, name)
-    if sys.version_info >= (3, 12):
-        questions["walk"] = lambda: list(root.walk())
-    if sys.version_info >= (3, 13):
-        for name in ("exists", "is_dir", "is_file"):
-            questions[f"{name} without following"] = functools.partial(getattr(file, name), follow_symlinks=False)
-    if sys.version_info >= (3, 14):
-        for name in ("exists", "is_dir", "is_file", "is_symlink"):
-            questions[f"info.{name}"] = getattr(file.info, name)
-        questions["info.exists of a listed path"] = next(path for path in root.iterdir() if path == file).info.exists
-        questions["copy"] = lambda: (root / "sub").copy("copy")
+    questions["walk"] = lambda: list(root.walk())
+    for name in ("exists", "is_dir", "is_file"):
+        questions[f"{name} without following"] = functools.partial(getattr(file, name), follow_symlinks=False)
+    for name in ("exists", "is_dir", "is_file", "is_symlink"):
+        questions[f"info.{name}"] = getattr(file.info, name)
+    questions["info.exists of a listed path"] = next(path for path in root.iterdir() if path == file).info.exists
+    questions["copy"] = lambda: (root / "sub").copy("copy")
     steadyfs.configure(timeout=0.2, give_up_after=0.4)
     mount.set(error_ppm=1_000_000)
     wrong = {}
@@ -597,7 +591,7 @@ UNMODIFIED = """
         datasets.VOCSegmentation(root, transform=augment, target_transform=augment),
     ]:
         torch.manual_seed(0)
-        loader = torch.utils.data.DataLoader(dataset, 4, shuffle=True, num_workers=2)
+        loader = torch.utils.data.DataLoader(dataset, 4, shuffle=True, num_workers=2, multiprocessing_context="fork")
         batches = [part.numpy().tobytes() for _ in range(2) for batch in loader for part in batch]
         print("batches", len(dataset), hashlib.sha256(b"".join(batches)).hexdigest())
         if "steadyfs" in sys.modules:

@@ -4,18 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
 from .support import ROOT, encoded, picture, write
-
-
-def test_the_oldest_versions_that_are_tested_are_the_lower_bounds():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [bound for name, bounds in project["optional-dependencies"].items() if name != "torch" for bound in bounds]
-    pinned = (ROOT / "tests" / "oldest.txt").read_text().splitlines()[1:]
-    assert pinned == sorted(bound.replace(">=", "==") for bound in project["dependencies"] + extras)
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

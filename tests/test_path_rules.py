@@ -230,7 +230,7 @@ SPIED = {
     "short dict": lambda spy: spy.on(dict)(train=PATHS),
     "object": lambda spy: spy.holder(paths=PATHS),
     "list rows": lambda spy: list(map(spy.on(list), zip(PATHS))),
-    "named tuple rows": lambda spy: list(map(spy.on(Row), NUMBERS, PATHS)),
+    "named tuple rows": lambda spy: list(map(spy.on(Row), NUMBERS, PATHS, strict=False)),
     "dict rows": lambda spy: list(map(spy.on(dict), ({"path": path} for path in PATHS))),
     "rows with the user's keys": lambda spy: [{key: path} for key in [spy.on(str)("path")] for path in PATHS],
     "rows with enum keys": lambda spy: [{Column.PATH: path} for path in PATHS],

@@ -99,7 +99,7 @@ def test_silence(proxy, client, knobs):
 def test_fsspec_fails_until_the_countdown_ends(nginx, proxy):
     import aiohttp
 
-    fs = fsspec.filesystem("http", skip_instance_cache=True)
+    fs = fsspec.filesystem("http", skip_instance_cache=True, retries=0)
     proxy.set(cut_next=1)
     with pytest.raises(aiohttp.ClientError):
         fs.cat_file(nginx.url("data"))

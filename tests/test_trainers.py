@@ -18,6 +18,7 @@ import json, os, random, sys, numpy, torch, steadyfs
 from torch.utils import data
 from tests.datasets import Augmented
 
+torch.multiprocessing.set_start_method("fork")
 local, mounted = (Augmented(root, 64) for root in sys.argv[1:3])
 
 def seeded():

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from ._base.text import printable
@@ -21,8 +21,6 @@ from ._read.routing import AnyPath, Target
 from ._read.walk import Walker
 from ._runtime import Runtime, current_runtime
 from ._source import faults
-
-T = TypeVar("T")
 
 _BATCH = 64  # files of a folder that are open at once
 
@@ -153,7 +151,7 @@ def _is_local(target: Target) -> bool:
     return True
 
 
-def _of_one_version(runtime: Runtime, target: Target, action: Callable[[_Listed], T]) -> T:
+def _of_one_version[T](runtime: Runtime, target: Target, action: Callable[[_Listed], T]) -> T:
     """A large file that changes meanwhile is started over, a few times."""
     for _ in range(RESTARTS):
         with contextlib.suppress(faults.FileChangedError), contextlib.closing(_Listed(runtime, target)) as listed:

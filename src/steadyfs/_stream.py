@@ -73,7 +73,7 @@ class Stream(io.RawIOBase):
         self._move_to(offset)
         return offset
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         start = self.tell()
         with memoryview(buffer) as given, given.cast("B") as view:
             if view.readonly:

@@ -94,7 +94,7 @@ def is_dying(thread: int) -> bool:
     try:
         with open(f"/proc/{thread}/status", "rb", buffering=0) as file:
             status = file.read()
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return True
     pending = int(status.partition(b"\nSigPnd:\t")[2].partition(b"\n")[0], 16)
     return b"\nState:\tZ" in status or bool(pending & 1 << signal.SIGKILL - 1)

@@ -162,7 +162,7 @@ class _Relay:
             await self.loop.sock_connect(server, (HOST, self.target_port))
             pumps = [asyncio.create_task(pump(client, server)) for pump in (self.pump_up, self.pump_down)]
             await next(asyncio.as_completed(pumps))
-        except (OSError, asyncio.CancelledError):
+        except OSError, asyncio.CancelledError:
             # Closing with a linger time of zero sends RST instead of FIN.
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         finally:

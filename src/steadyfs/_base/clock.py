@@ -20,7 +20,7 @@ class Clock:
 class Periodic:
     """An action that repeats for as long as it returns True, or `start` has been called since it last ran."""
 
-    def __init__(self, timer: "Timer", interval: float, action: Callable[[], bool]) -> None:
+    def __init__(self, timer: Timer, interval: float, action: Callable[[], bool]) -> None:
         self._timer = timer
         self._interval = interval
         self._action = action

@@ -58,7 +58,7 @@ state = InheritedState(_job_name())
 on_adoption: list[Callable[[], None]] = []
 
 
-def adopt(parents: InheritedState, environment: dict[str, str] | None = None) -> "_Carrier":
+def adopt(parents: InheritedState, environment: dict[str, str] | None = None) -> _Carrier:
     global state
     if environment is not None:  # a forkserver's is as old as the server
         for name in _own_variables():

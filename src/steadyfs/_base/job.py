@@ -39,7 +39,7 @@ class _File(NamedTuple):
     mount: str
 
     @staticmethod
-    def parse(name: str) -> "_File":
+    def parse(name: str) -> _File:
         kind, _, rest = name.partition(".")
         if kind == "slots":
             return _File(name, job="", mount=rest)

@@ -18,7 +18,7 @@ _LOOKS_A_SECOND = 20  # at whether a lock's holder is stopped
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So a process opens
 # each file once, and a forked child goes on using the descriptors that it inherited.
-_opened: weakref.WeakValueDictionary[str, "LockFile"] = weakref.WeakValueDictionary()
+_opened: weakref.WeakValueDictionary[str, LockFile] = weakref.WeakValueDictionary()
 _opening = threading.RLock()
 
 
@@ -30,7 +30,7 @@ class LockFile(Descriptor):
         self._held: dict[int, object] = {}
 
     @staticmethod
-    def at(path: str) -> "LockFile":
+    def at(path: str) -> LockFile:
         # Not without end: a signal handler that has interrupted the holder may be waiting for this thread.
         opening = _opening
         is_held = opening.acquire(timeout=0.5)

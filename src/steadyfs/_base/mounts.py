@@ -42,7 +42,6 @@ class Mount:
     #: For an anonymous mount, what tells this mounting from any other at its place; empty if the system will not say.
     mounting: str = field(default="", compare=False)
 
-    # Not cached_property, whose lock a fork can leave held for good on Python 3.11.
     remote: bool = field(init=False, compare=False, repr=False)
     fuse: bool = field(init=False, compare=False, repr=False)
     writable: bool = field(init=False, compare=False, repr=False)
@@ -247,7 +246,7 @@ class MountTable:
 def link_target(path: str) -> str | None:
     try:
         target = os.readlink(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return target.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\") if sys.platform == "win32" else target
 

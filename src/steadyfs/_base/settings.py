@@ -41,7 +41,7 @@ class Settings:
     mounts: dict[str, Table] = field(default_factory=dict, repr=False)
     file: str | None = None
 
-    def over(self, weaker: "Settings") -> "Settings":
+    def over(self, weaker: Settings) -> Settings:
         prefixes = weaker.mounts | self.mounts
         mounts = {prefix: weaker.mounts.get(prefix, {}) | self.mounts.get(prefix, {}) for prefix in prefixes}
         return Settings(weaker.cache | self.cache, weaker.defaults | self.defaults, mounts, self.file or weaker.file)

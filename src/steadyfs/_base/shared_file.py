@@ -12,7 +12,7 @@ from .mounts import MountTable
 from .system import access, make_private, user
 
 _MAP_FIXED = 0x10
-_mapped: weakref.WeakValueDictionary[str, "SharedFile"] = weakref.WeakValueDictionary()
+_mapped: weakref.WeakValueDictionary[str, SharedFile] = weakref.WeakValueDictionary()
 
 
 def shared_folder(table: MountTable) -> str | None:
@@ -72,7 +72,7 @@ class SharedFile:
         self._held: set[int] = set()
 
     @staticmethod
-    def at(path: str, size: int) -> "SharedFile":
+    def at(path: str, size: int) -> SharedFile:
         shared = _mapped.get(path)
         if shared is None or shared._file is None or not shared._file.is_at(path):
             shared = _mapped[path] = SharedFile(size, path)

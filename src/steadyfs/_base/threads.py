@@ -1,15 +1,10 @@
 """Daemon threads, which a stuck call cannot turn into a process that never exits, and the locks between them."""
 
-from __future__ import annotations
-
 import multiprocessing.util
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 _locks: list[threading.RLock] = []
 _owners: set[weakref.ref[object]] = set()
@@ -19,9 +14,6 @@ _is_owned = type(threading.RLock())._is_owned  # type: ignore[attr-defined]
 
 
 def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
-    if sys.is_finalizing():  # Python 3.11 would wait for good for it to start
-        raise RuntimeError("can't create new thread at interpreter shutdown")
-
     def run() -> None:
         _this_thread.is_ours = True
         target(*args)
@@ -44,7 +36,7 @@ def try_thread(target: Callable[..., object], *args: object) -> threading.Thread
         return None
 
 
-class Detached(Generic[T]):
+class Detached[T]:
     """An action on a thread of its own, so that the caller can stop waiting. With no thread to be had, it runs here."""
 
     _value: T

@@ -5,7 +5,6 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from .._base.clock import Clock, Timer
 from .._base.job import Job
@@ -20,8 +19,6 @@ from .location import Location
 from .sharing import Sharing
 from .store import NOT_THE_DISKS_FAULT, Store
 from .writer import Add, Remove, Retire, Touch, Writer
-
-T = TypeVar("T")
 
 _LOOK_EVERY = 0.5  # seconds between looks at whether the folder is still there
 _REST = 5.0  # after a failure
@@ -78,7 +75,7 @@ class Cache:
         """While large files are moved out of format 1, reads had better wait than fetch them again."""
         return self.store() is not None and self._is_migrating
 
-    def use(self, action: Callable[[Store], T]) -> T | None:
+    def use[T](self, action: Callable[[Store], T]) -> T | None:
         """None if there is no store, or what the action is about has been evicted, or the disk fails."""
         store = self.store()
         try:
@@ -89,7 +86,9 @@ class Cache:
             self._failed(error)
             return None
 
-    def use_detached(self, action: Callable[[Store], T], while_waiting: Callable[[], None] = lambda: None) -> T | None:
+    def use_detached[T](
+        self, action: Callable[[Store], T], while_waiting: Callable[[], None] = lambda: None
+    ) -> T | None:
         """For an action that writes, on a reader's own thread."""
         return self.use(lambda store: self._guard.run_detached(partial(action, store), while_waiting))
 

@@ -20,7 +20,7 @@ class Claim:
         #: Another reader had it.
         self.is_contested = file is not None and not self._held
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> Claim:
         return self
 
     def __exit__(self, *_: object) -> None:

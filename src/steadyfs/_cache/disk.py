@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from .._base import system
 from .._base.clock import Timer
@@ -18,8 +18,6 @@ from .._base.descriptor import Descriptor
 from .._base.job import Job
 from .._base.locks import LockFile
 from .._base.threads import Detached
-
-T = TypeVar("T")
 
 _TICK = 0.25
 #: Counted, and not timed, so that a process that was suspended does not blame its disk.
@@ -78,7 +76,7 @@ class Disk:
     temporary_file: Callable[[str], IO[bytes]] = lambda folder: tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     remove_tree: Callable[[str], None] = _remove_tree
 
-    def wrapped(self, wrap: Callable[[Callable[..., Any]], Any]) -> "Disk":
+    def wrapped(self, wrap: Callable[[Callable[..., Any]], Any]) -> Disk:
         return Disk(*(wrap(getattr(self, field.name)) for field in dataclasses.fields(self)))
 
 
@@ -106,7 +104,7 @@ class StallGuard:
             self._set_stalled(True)
             self._watcher.start()
 
-    def run_detached(self, action: Callable[[], T], while_waiting: Callable[[], None] = lambda: None) -> T:
+    def run_detached[T](self, action: Callable[[], T], while_waiting: Callable[[], None] = lambda: None) -> T:
         """For a reader's own thread, which must not be lost to the disk. Raises TimeoutError if that stalls."""
         self.ask_the_job()
         if not self.is_stalled:
@@ -117,7 +115,7 @@ class StallGuard:
                 while_waiting()
         raise TimeoutError(errno.ETIMEDOUT, STALLED)
 
-    def _watched(self, function: Callable[..., T]) -> Callable[..., T]:
+    def _watched[T](self, function: Callable[..., T]) -> Callable[..., T]:
         under_way = self._under_way
 
         def call(*args: Any) -> T:

@@ -46,13 +46,13 @@ class Entry:
     def copy_id(self) -> str:
         return _copy_id(self.short_key, self.tag)
 
-    def has_content_of(self, other: "Entry") -> bool:
+    def has_content_of(self, other: Entry) -> bool:
         return self.tag == other.tag and self.checksum == other.checksum
 
     def is_sealed(self) -> bool:
         return self.seal == seal_of(self.checksum, self.checked)
 
-    def touched(self, job: int, checked: float | None, used: float) -> "Entry":
+    def touched(self, job: int, checked: float | None, used: float) -> Entry:
         """A copy. With `checked` None, the time of the last check stays."""
         return Entry(
             self.short_key,
@@ -104,7 +104,7 @@ class Part(NamedTuple):
     data: bytes = b""
     reserves_all: bool = False  # take the room for the whole copy
 
-    def entry(self, job: int, checked: float, used: float) -> "NewEntry":
+    def entry(self, job: int, checked: float, used: float) -> NewEntry:
         """With `checked` 0 it says nothing about the file as it is now, and leaves an entry that does."""
         copy = self.copy
         return NewEntry(copy.key, copy.name, copy.packed_size, copy.tag, COPY, job, checked, used, self)

@@ -125,6 +125,6 @@ def _as_part(store: Store, entry: Entry, name: bytes, data: bytes) -> Part | Non
 def _has(folder: str, name: str, disk: Disk) -> bool:
     try:
         disk.stat(os.path.join(folder, name))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except FileNotFoundError, NotADirectoryError, PermissionError:
         return False
     return True

@@ -23,7 +23,7 @@ _NOTHING = Found(0, False)
 
 
 class Sharing:
-    def __init__(self, cache: "Cache", writer: Writer, job: Job, clock: Clock, timer: Timer) -> None:
+    def __init__(self, cache: Cache, writer: Writer, job: Job, clock: Clock, timer: Timer) -> None:
         self._cache = cache
         self._writer = writer
         self._job = job

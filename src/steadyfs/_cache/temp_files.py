@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 from .._base.clock import Clock, Timer
 from .._base.descriptor import Descriptor
@@ -21,7 +21,6 @@ from .._base.threads import new_lock, try_thread
 from .disk import Disk, StallGuard
 from .entry import SMALL
 
-T = TypeVar("T")
 #: Gives a file's bytes from its start, each time that it is called.
 Chunks = Callable[[], Iterable[bytes]]
 
@@ -168,7 +167,7 @@ class TempFiles:
         """In a forked child, where nothing would ever let go of the parent's copies."""
         self._recent = {}
 
-    def _somewhere(self, make: Callable[[_Place], T], need: Need) -> T:
+    def _somewhere[T](self, make: Callable[[_Place], T], need: Need) -> T:
         """Beside the cache or, if that disk fails or has no room, in the system's temporary folder."""
         try:
             return self._beside_the_cache_or_not(make, need)
@@ -176,7 +175,7 @@ class TempFiles:
             (source_error,) = carrier.args
         raise source_error
 
-    def _beside_the_cache_or_not(self, make: Callable[[_Place], T], need: Need) -> T:
+    def _beside_the_cache_or_not[T](self, make: Callable[[_Place], T], need: Need) -> T:
         room = 0.0
         if self._folder:
             place = _Place(self._folder, self._guard.disk)
@@ -274,7 +273,7 @@ class TempFiles:
         return bool(self._recent)
 
 
-def _from_source(things: Callable[[], Iterable[T]]) -> Iterator[T]:
+def _from_source[T](things: Callable[[], Iterable[T]]) -> Iterator[T]:
     try:
         yield from things()
     except OSError as error:

@@ -10,7 +10,7 @@ from .reading import reopen
 _reopened = reopen  # the name in the pickles of files from 0.3.0 and earlier
 
 
-def filesystem() -> "SteadyFileSystem":
+def filesystem() -> SteadyFileSystem:
     """A read-only fsspec file system on the read path. It takes paths and URLs."""
     return SteadyFileSystem()
 

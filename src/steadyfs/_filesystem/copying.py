@@ -40,7 +40,7 @@ class CopyingMethods(ReadingMethods):
         destination = kwargs.get("outfile") or lpath
         try:
             source = self.open(rpath)
-        except (IsADirectoryError, FileNotFoundError, PermissionError):
+        except IsADirectoryError, FileNotFoundError, PermissionError:
             if not self.isdir(rpath):
                 raise
             os.makedirs(destination, exist_ok=True)

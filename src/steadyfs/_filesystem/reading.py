@@ -18,7 +18,7 @@ _HINTS_AT_ONCE = 256
 
 
 class _File(io.BufferedReader):
-    fs: "ReadingMethods"
+    fs: ReadingMethods
     path: str
     size: int
 
@@ -27,7 +27,7 @@ class _File(io.BufferedReader):
         return reopen, (self.fs, self.path, self.tell())
 
 
-def reopen(fs: "ReadingMethods", path: str, position: int) -> Any:
+def reopen(fs: ReadingMethods, path: str, position: int) -> Any:
     """Pickles hold this function's name."""
     file = fs.open(path)
     file.seek(position)

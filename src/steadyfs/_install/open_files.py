@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from .._base import system
 from .._read import live
@@ -23,8 +23,6 @@ from .._source.faults import FileChangedError
 from .._source.mount.open_files import OpenFiles
 from .._stream import Stream
 
-T = TypeVar("T")
-
 #: Seconds for which the end of a file is taken to be where it was. One that has been written lately is asked each time.
 _END_HOLDS, _LATELY = 0.05, 10.0
 #: Seconds for which a check holds where no watch can tell of writes.
@@ -33,8 +31,8 @@ _UNWATCHED_HOLDS = 1.0
 _NEED_NO_BYTES = frozenset(["fstat", "flock", "lockf", "fsync", "fdatasync", "fchmod", "fchown", "fstatvfs"])
 _IN_TUPLE = ("st_mode", "st_ino", "st_dev", "st_nlink", "st_uid", "st_gid", "st_size")
 
-_by_descriptor: weakref.WeakValueDictionary[int, "OpenFile"] = weakref.WeakValueDictionary()
-_open: weakref.WeakValueDictionary[int, "OpenFile"] = weakref.WeakValueDictionary()
+_by_descriptor: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[int, OpenFile] = weakref.WeakValueDictionary()
 
 
 def look_at_all() -> None:
@@ -44,7 +42,7 @@ def look_at_all() -> None:
             file.hold_if_written()
 
 
-def behind(file: Any) -> "OpenFile | None":
+def behind(file: Any) -> OpenFile | None:
     """The open file that a descriptor or a file object stands for, if it is one of ours."""
     if type(file) is int:
         return _by_descriptor.get(file)
@@ -177,7 +175,7 @@ class OpenFile(Stream):
         except FileChangedError:
             self.become_real()
 
-    def _reading(self, start: int, read: Callable[[], T]) -> T:
+    def _reading[T](self, start: int, read: Callable[[], T]) -> T:
         if not self._is_settled:
             self._look(at_end=start >= self.content.size)
         try:
@@ -218,7 +216,7 @@ class OpenFile(Stream):
             seconds = math.inf if is_watched else _UNWATCHED_HOLDS
         return max(seconds, self.content.target.route.policy.revalidate)
 
-    def _ask(self, question: Callable[[OpenFiles, Any, Any], T], renew_watch: bool = False) -> T | None:
+    def _ask[T](self, question: Callable[[OpenFiles, Any, Any], T], renew_watch: bool = False) -> T | None:
         """None while the mount is down."""
         reader = current_runtime().reader
         self.content.use(reader)

@@ -15,11 +15,10 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextvars import ContextVar
 from types import FunctionType, GeneratorType
-from typing import Any, TypeVar
+from typing import Any
 
 from .._base.errors import SourceUnavailableError
 
-T = TypeVar("T")
 _END = object()
 _HANDLER_POSITION = 2  # in os.walk, os.fwalk and Path.walk alike
 _HANDLER_NAMES = ("onerror", "on_error")
@@ -42,7 +41,7 @@ class OutageGuard:
     def __init__(self) -> None:
         self._unwrapped_walks = weakref.WeakSet(_walks_under_way())
 
-    def ask(self, question: Callable[[], T]) -> T:
+    def ask[T](self, question: Callable[[], T]) -> T:
         try:
             return question()
         except SourceUnavailableError as error:
@@ -54,7 +53,7 @@ class OutageGuard:
             raise
 
 
-def _walks_under_way() -> list["GeneratorType[Any, Any, Any]"]:
+def _walks_under_way() -> list[GeneratorType[Any, Any, Any]]:
     """The generators of `os`, `glob` and `pathlib` that exist now. Each refers to its function, and that to its module.
 
     `gc.get_objects` would also hold tuples that other threads are still building, which makes them fail.
@@ -65,7 +64,7 @@ def _walks_under_way() -> list["GeneratorType[Any, Any, Any]"]:
     return [found for found in gc.get_referrers(*generator_functions) if type(found) is GeneratorType]
 
 
-def answering(original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def answering[T](original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Wraps a function that returns its answer."""
     if _is_wrapped.get():  # the outer wrapper's function would catch what this one raised
         return original(*args, **kwargs)
@@ -79,12 +78,12 @@ def answering(original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     raise error  # outside the `except`, so that _Outage is not its context
 
 
-def iterating(original: Callable[..., Iterator[T]], /, *args: Any, **kwargs: Any) -> Iterator[T]:
+def iterating[T](original: Callable[..., Iterator[T]], /, *args: Any, **kwargs: Any) -> Iterator[T]:
     """Wraps a function that returns an iterator."""
     return _steps(answering(original, *args, **kwargs))  # iglob looks for its first result at once
 
 
-def walking(original: Callable[..., Iterator[T]], /, *args: Any, **kwargs: Any) -> Iterator[T]:
+def walking[T](original: Callable[..., Iterator[T]], /, *args: Any, **kwargs: Any) -> Iterator[T]:
     """Wraps a function that returns an iterator, and takes an error handler."""
     arguments = list(args)
     if len(arguments) > _HANDLER_POSITION:

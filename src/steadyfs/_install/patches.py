@@ -39,7 +39,7 @@ _TESTS = {
     "isdir": _PathTest(follow=True, kind=modes.S_IFDIR),
     "islink": _PathTest(follow=False, kind=modes.S_IFLNK),
 }
-# From Python 3.14 on, these methods of a Path, or of its `info`, answer False after any OSError.
+# These methods of a Path, or of its `info`, answer False after any OSError.
 _PATH_TESTS = ("is_dir", "is_file", "is_block_device", "is_char_device", "is_fifo", "is_socket")
 _INFO_TESTS = ("exists", "is_dir", "is_file", "is_symlink")
 # Imports and steadyfs itself need the real functions.
@@ -53,7 +53,7 @@ class _StandIn(functools.partial[Any]):
 
     home: tuple[str, str]
 
-    def __get__(self, *_: object) -> "_StandIn":
+    def __get__(self, *_: object) -> _StandIn:
         return self
 
     def __reduce__(self) -> Any:
@@ -93,8 +93,7 @@ class Patches:
         self._patch_os(stand_ins)
         self._patch_descriptor_calls()
         self._patch_walks_and_globs()
-        if sys.version_info >= (3, 14):
-            self._patch_path_tests()
+        self._patch_path_tests()
         self._rebind_globber()
         self._when_imported(_LOADER_MODULE, self._patch_loader)
         self._rebind()
@@ -172,9 +171,9 @@ class Patches:
                     namespace[name] = stand_in
 
     def _rebind_globber(self) -> None:
-        """From Python 3.13 on, Path.glob works through a class that took some functions when it was imported.
+        """Path.glob works through a class that took some functions when it was imported.
 
-        A name alone proves nothing: 3.13's `scandir` is `os.scandir`, but 3.14's is another function that calls it.
+        A name alone proves nothing: its `scandir` may be `os.scandir`, or another function that calls it.
         """
         globber = getattr(glob, "_StringGlobber", object)
         system = sys.modules[os.name]  # has the real function even if somebody had wrapped the one in `os`

@@ -62,7 +62,7 @@ class Roots:
             if is_own_call() or (linked and not self._hold(full, mount_table().resolve(full).path)):
                 return None
             target = current_runtime().router.locate(path)
-        except (TypeError, ValueError, FileNotFoundError):  # a descriptor, or a mistake for the original to report
+        except TypeError, ValueError, FileNotFoundError:  # a descriptor, or a mistake for the original to report
             return None
         return target if target.route.source and target.path not in locked_paths else None
 

@@ -5,7 +5,7 @@ import os
 import stat as modes
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from .. import _files, _image
 from .._base.errors import SourceUnavailableError
@@ -20,8 +20,6 @@ from . import descriptors
 from .open_files import OpenFile
 from .outages import OutageGuard
 from .roots import Roots
-
-T = TypeVar("T")
 
 
 class StandIns:
@@ -110,7 +108,7 @@ class StandIns:
         children = self._guard.ask(lambda: list(metadata.complete(target.path, listing)))
         return _Entries(_Entry(os.fspath(folder), child) for child in children)
 
-    def _ask(self, item: Item[T], path: Any) -> T:
+    def _ask[T](self, item: Item[T], path: Any) -> T:
         try:
             return self._guard.ask(lambda: Metadata(current_runtime().reader).ask(item))
         except OSError as error:
@@ -176,13 +174,13 @@ class _Entries:
     def __init__(self, entries: Iterator[_Entry]) -> None:
         self._entries = entries
 
-    def __iter__(self) -> "_Entries":
+    def __iter__(self) -> _Entries:
         return self
 
     def __next__(self) -> _Entry:
         return next(self._entries)
 
-    def __enter__(self) -> "_Entries":
+    def __enter__(self) -> _Entries:
         return self
 
     def __exit__(self, *_: object) -> None:

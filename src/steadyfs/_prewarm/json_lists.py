@@ -51,7 +51,7 @@ def _refuse_groups(item: Any) -> None:
 def _items(start: list[str], rest: IO[str]) -> Iterator[Any]:
     try:
         first = json.loads(start[-1])
-    except (json.JSONDecodeError, RecursionError):  # it goes on in the next lines, or is broken
+    except json.JSONDecodeError, RecursionError:  # it goes on in the next lines, or is broken
         first = _parse("".join(start) + rest.read(), 1)
     others = (_parse(line.rstrip(), number) for number, line in enumerate(rest, len(start) + 1) if line.strip())
     second = list(itertools.islice(others, 1))

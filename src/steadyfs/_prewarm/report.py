@@ -41,7 +41,7 @@ class Report:
         self.corrupt += isinstance(error, CorruptImageError)
         self._name({redact(path): str(getattr(error, "strerror", None) or error)})
 
-    def add(self, other: "Report") -> None:
+    def add(self, other: Report) -> None:
         for counter in fields(self):
             if counter.type is int:
                 setattr(self, counter.name, getattr(self, counter.name) + getattr(other, counter.name))

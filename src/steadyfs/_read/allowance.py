@@ -17,7 +17,7 @@ class Holder(Protocol):
 
 
 class _Share(NamedTuple):
-    holder: "weakref.ref[Holder]"
+    holder: weakref.ref[Holder]
     size: int
 
 

@@ -1,6 +1,6 @@
 """The one place that decides whether a cached copy may be served."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from .._base.clock import Clock
 from .._base.errors import SourceUnavailableError
@@ -14,8 +14,6 @@ from .._source.source import Source
 from .._source.writes import Writes
 from .items import Item, RangeItem, Result
 
-T = TypeVar("T")
-
 #: Bytes that a job's first check of an entry compares, where the version alone is weak.
 SAMPLE = Span(0, 8192)
 
@@ -27,7 +25,7 @@ class Hits:
         self._job = job
         self._clock = clock
 
-    def unchecked(self, item: Item[T], holds: float) -> Result[T] | None:
+    def unchecked[T](self, item: Item[T], holds: float) -> Result[T] | None:
         """A copy that may be served without asking the source, if a check holds for this many seconds."""
         if isinstance(item, RangeItem):
             return self._range(item)
@@ -36,11 +34,11 @@ class Hits:
             return None
         return self._serve(item, entry)
 
-    def in_outage(self, item: Item[T]) -> Result[T] | None:
+    def in_outage[T](self, item: Item[T]) -> Result[T] | None:
         """A copy that the source has vouched for since the job began."""
         return self.unchecked(item, self._clock.time() - self._job.started)
 
-    def checked(self, item: Item[T], source: Source, attempt: Attempt) -> Result[T] | None:
+    def checked[T](self, item: Item[T], source: Source, attempt: Attempt) -> Result[T] | None:
         """A copy that needs no check, or passes one. One that fails it is dropped."""
         if isinstance(item, RangeItem):
             return self._range(item)
@@ -104,7 +102,7 @@ class Hits:
     def _check(self, entry: Entry, source: Source, attempt: Attempt, sample: Span | None) -> Checked:
         try:
             return source.check(attempt, sample)
-        except (Cancelled, SourceUnavailableError):
+        except Cancelled, SourceUnavailableError:
             raise
         except Exception:
             self._cache.doubt(entry)  # and no more: an expired token says nothing against the copy
@@ -118,7 +116,7 @@ class Hits:
             return stored is None or stored[: SAMPLE.end] == sample
         return (self._cache.load(item.key, entry) or b"")[: SAMPLE.end] == sample
 
-    def _serve(
+    def _serve[T](
         self, item: Item[T], entry: Entry, version: Version | None = None, checked_at: float | None = None
     ) -> Result[T] | None:
         data = None if item.key is None else self._cache.load(item.key, entry, checked_at)

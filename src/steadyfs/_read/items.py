@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Generic, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 from .._cache import names
 from .._cache.entry import COPY, SMALL, Copy, Entry, Part
@@ -16,8 +16,6 @@ from .._source.handle import Handle
 from .._source.source import Source
 from .._source.writes import Watch
 from .routing import Target
-
-T = TypeVar("T")
 
 #: The most of a large file that one task fetches.
 BLOCK_SIZE = 4 << 20
@@ -31,7 +29,7 @@ class LargeFile(NamedTuple):
 
 
 @dataclass(slots=True)
-class Result(Generic[T]):
+class Result[T]:
     value: T
     version: Version | None = None  # None if the source was not asked for it
     is_hit: bool = False
@@ -49,7 +47,7 @@ class Result(Generic[T]):
         return self.write if isinstance(self.write, bool) else self.write.is_stored
 
 
-class Item(ABC, Generic[T]):
+class Item[T](ABC):
     target: Target
     #: In the cache. None for an item that is never kept there.
     key: int | None = None
@@ -137,7 +135,7 @@ class RangeItem(Item[bytes]):
     def fetch(self, source: Source, attempt: Attempt) -> Result[bytes]:
         try:
             fetched = source.fetch(attempt, self.span)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise changed_since_opening(self.target.display) from None
         if fetched.version.tag != self._version.tag:
             raise changed_since_opening(self.target.display)

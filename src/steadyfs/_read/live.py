@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from .._source.attempt import Attempt
 from .._source.backend import Span, Version
@@ -17,12 +16,10 @@ from .items import Item, Result
 from .reader import Reader
 from .routing import Target
 
-T = TypeVar("T")
-
 _STEP = 1 << 20
 
 
-class OpenFileItem(Item[T]):
+class OpenFileItem[T](Item[T]):
     """A question about an open file, or a read of it. It fails with FileChangedError if the file is gone."""
 
     def __init__(self, content: Content, action: Callable[[OpenFiles, Attempt, Handle], T]) -> None:
@@ -33,11 +30,11 @@ class OpenFileItem(Item[T]):
     def fetch(self, source: Source, attempt: Attempt) -> Result[T]:
         try:
             return Result(source.on_open_file(attempt, self._action))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise changed_since_opening(self.target.display) from None
 
 
-def ask(reader: Reader, content: Content, action: Callable[[OpenFiles, Attempt, Handle], T]) -> T:
+def ask[T](reader: Reader, content: Content, action: Callable[[OpenFiles, Attempt, Handle], T]) -> T:
     content.use(reader)
     item = OpenFileItem(content, action)
     return reader.wait(item, reader.task(item)).value

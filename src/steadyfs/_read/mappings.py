@@ -49,7 +49,7 @@ class Mappings:
             if pages != survey.pages or _may_be_swapped(survey, path, inode):
                 disks = {device for device, mount in self._table.by_device().items() if not mount.in_memory}
                 survey = self._survey = _take_survey(pages, disks)
-        except (OSError, ValueError):  # there is no /proc or no descriptor to be had, or the program has closed ours
+        except OSError, ValueError:  # there is no /proc or no descriptor to be had, or the program has closed ours
             self._statm = None
             return False
         if not survey.mappings:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from .._base.system import lstat, stat
 from .._source import faults
@@ -17,7 +17,6 @@ from .items import Item, Result
 from .reader import Reader
 from .routing import Target
 
-T = TypeVar("T")
 #: fsspec's. On a mount or a local disk it includes "stat".
 Info = dict[str, Any]
 _AT_ONCE = 64
@@ -73,7 +72,7 @@ class Metadata:
         self._reader = reader
         self.locate = locate or reader.router.locate
 
-    def ask(self, item: Item[T]) -> T:
+    def ask[T](self, item: Item[T]) -> T:
         return self._reader.task(item).result().value
 
     def info(self, path: str) -> Info:
@@ -123,7 +122,7 @@ class Metadata:
         return found
 
 
-def or_missing(task: Task[Result[T]]) -> T | None:
+def or_missing[T](task: Task[Result[T]]) -> T | None:
     """The answer, or None if there is no such file."""
     try:
         return task.result().value

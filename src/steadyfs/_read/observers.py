@@ -11,7 +11,7 @@ class Observation:
 
     __slots__ = ("_observers", "_on_first_read", "files", "own_files")
 
-    def __init__(self, observers: "Observers", on_first_read: Callable[[Target], None] | None) -> None:
+    def __init__(self, observers: Observers, on_first_read: Callable[[Target], None] | None) -> None:
         self._observers = observers
         self._on_first_read = on_first_read
         #: Also by threads that observe nothing themselves, which may be reading for this one.
@@ -19,7 +19,7 @@ class Observation:
         #: By the thread that observes.
         self.own_files: list[Target] = []
 
-    def __enter__(self) -> "Observation":
+    def __enter__(self) -> Observation:
         self._observers.by_thread[threading.get_ident()] = self
         return self
 

@@ -88,7 +88,7 @@ class ReadAhead:
             result = self._reader.wait(started.item, started.task)
         except Cancelled:
             return None
-        except (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError):
+        except FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError:
             if watch and not watch.is_quiet():
                 return None
             raise

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .._base.clock import Clock
 from .._base.job import Job
@@ -20,8 +20,6 @@ from .hits import Hits
 from .items import FileItem, Item, RangeItem, Result
 from .routing import Router, Target
 from .window import Window
-
-T = TypeVar("T")
 
 #: Seconds for which a process's claims are not waited for, once it has held one for too long.
 _SHUN_FOR = 60.0
@@ -41,7 +39,7 @@ class Reader:
         self._slow_checks = SlowChecks(job, clock)
         self._shunned_until: dict[int, float] = {}  # by process
 
-    def _load(self, item: Item[T], source: Source, attempt: Attempt) -> Result[T]:
+    def _load[T](self, item: Item[T], source: Source, attempt: Attempt) -> Result[T]:
         """On one of the source's threads: look up, check, fetch, and queue for the cache."""
         if item.key is None:
             return item.fetch(source, attempt)
@@ -62,11 +60,11 @@ class Reader:
                 result.write = queued or False
             return result
 
-    def get(self, item: Item[T]) -> Result[T]:
+    def get[T](self, item: Item[T]) -> Result[T]:
         """A hit that needs no check is served on the caller's thread."""
         return self.hits.unchecked(item, item.target.route.policy.revalidate) or self._get_by_task(item)
 
-    def task(self, item: Item[T], is_background: bool = False) -> Task[Result[T]]:
+    def task[T](self, item: Item[T], is_background: bool = False) -> Task[Result[T]]:
         """One that is not started yet."""
         target = item.target
         source = target.route.source
@@ -99,7 +97,7 @@ class Reader:
     ) -> Window[Any]:
         return Window(lambda item: self.task(item, is_background), self.clock, max_items, max_bytes, skip)
 
-    def wait(self, item: Item[T], task: Task[Result[T]]) -> Result[T]:
+    def wait[T](self, item: Item[T], task: Task[Result[T]]) -> Result[T]:
         """The result of a task that reads an item. In an outage, any copy that this job has read will do."""
         source = item.target.route.source
         if source is None or task.done():
@@ -127,7 +125,7 @@ class Reader:
         if key is not None and (entry := self.cache.find(key)) and tag in (None, entry.tag):
             self.cache.drop(entry)
 
-    def _get_by_task(self, item: Item[T]) -> Result[T]:
+    def _get_by_task[T](self, item: Item[T]) -> Result[T]:
         waited_before = self.waited
         task = self.task(item)
         result = self.wait(item, task)
@@ -136,13 +134,13 @@ class Reader:
             self._slow_checks.note(item.target, self.waited - waited_before)
         return result
 
-    def _in_outage(self, item: Item[T], source: Source) -> Result[T] | None:
+    def _in_outage[T](self, item: Item[T], source: Source) -> Result[T] | None:
         hit = self.hits.in_outage(item)
         if hit and not isinstance(item, RangeItem):
             source.counters.outage_hits += 1
         return hit
 
-    def _new_entry(self, item: Item[T], key: int, result: Result[T], asked_at: float) -> NewEntry | None:
+    def _new_entry[T](self, item: Item[T], key: int, result: Result[T], asked_at: float) -> NewEntry | None:
         """None if it may not be kept, or the cache has these very bytes already."""
         kept, version = result.keep, result.version
         if version is None:

@@ -171,7 +171,7 @@ class Router:
         for path in paths:
             try:  # noqa: SIM105 (contextlib.suppress would double the cost)
                 targets.append(self.locate(path))
-            except (OSError, ValueError, ImportError):
+            except OSError, ValueError, ImportError:
                 pass
         return targets
 

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .._base import cores
 from .._base.clock import Clock
@@ -12,9 +12,6 @@ from .._base.threads import new_lock
 from .._source.attempt import Attempt, Cancelled
 from .._source.task import Task
 from .items import Item, Result
-
-K = TypeVar("K")
-L = TypeVar("L")
 
 _SUPERVISE_EVERY = 0.1
 #: Waking for each task that ends would cost as much as the task, so a full window is looked at less often.
@@ -73,7 +70,7 @@ class _Budget:
             self.total = total
 
 
-class Window(Generic[K]):
+class Window[K]:
     """Items start in the order in which they were added, as there is room. It serves one thread at a time.
 
     An item for which `skip` is true when its turn comes is left out.
@@ -99,7 +96,7 @@ class Window(Generic[K]):
     def __len__(self) -> int:
         return len(self._started) + len(self._waiting)
 
-    def __enter__(self) -> "Window[K]":
+    def __enter__(self) -> Window[K]:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -149,7 +146,7 @@ class Window(Generic[K]):
             if started := self._remove(key):
                 started.task.cancel()
 
-    def in_order(self, pairs: Iterable[tuple[L, Item[Any]]]) -> Iterator[tuple[L, Task[Result[Any]]]]:
+    def in_order[L](self, pairs: Iterable[tuple[L, Item[Any]]]) -> Iterator[tuple[L, Task[Result[Any]]]]:
         """Each label with its item's task, while the next ones are under way."""
         coming: deque[tuple[L, Any]] = deque()
         with self:
@@ -184,7 +181,7 @@ class Window(Generic[K]):
         for one in started.values():
             one.task.cancel()
 
-    def _next_in_order(self, coming: deque[tuple[L, Any]]) -> tuple[L, Task[Result[Any]]]:
+    def _next_in_order[L](self, coming: deque[tuple[L, Any]]) -> tuple[L, Task[Result[Any]]]:
         label, key = coming.popleft()
         started = self._remove(key)
         assert started

@@ -164,7 +164,7 @@ class Attempt:
         self.history = history
         self.last_error = transient or self.last_error
 
-    def draw_on(self, reserve: Callable[["Attempt", int], None]) -> None:
+    def draw_on(self, reserve: Callable[[Attempt, int], None]) -> None:
         self._reserve = reserve
 
     def run_on(self, core: int | None) -> None:

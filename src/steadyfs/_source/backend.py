@@ -24,7 +24,7 @@ class Span(NamedTuple):
     start: int
     end: int
 
-    def within(self, size: int) -> "Span":
+    def within(self, size: int) -> Span:
         return Span(min(self.start, size), min(self.end, size))
 
 

@@ -65,12 +65,19 @@ def failure(code: int, words: str = "") -> OSError:
     return OSError(code, words or os.strerror(code))
 
 
+_CHANGED = "The file changed while it was being read"
+
+
 def changed() -> OSError:
-    return failure(errno.EAGAIN, "The file changed while it was being read")
+    return failure(errno.EAGAIN, _CHANGED)
+
+
+def is_change(error: OSError | None) -> bool:
+    return error is not None and error.strerror == _CHANGED
 
 
 def changed_since_opening(name: str) -> FileChangedError:
-    return FileChangedError(errno.ESTALE, "The file changed while it was being read; open it again", name)
+    return FileChangedError(errno.ESTALE, f"{_CHANGED}; open it again", name)
 
 
 def advice(code: int | None) -> str:

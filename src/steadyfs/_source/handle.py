@@ -32,7 +32,7 @@ class Handle:
         self.was_locked: list[Held] | None = None
         self.is_closed = False
 
-    def keep(self, file: "Held") -> None:
+    def keep(self, file: Held) -> None:
         if self.was_locked is not None:
             self.was_locked.append(file)
         self.file = file

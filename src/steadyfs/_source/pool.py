@@ -37,7 +37,7 @@ class Pool:
 
     @property
     def has_threads(self) -> bool:
-        """False at exit: Python 3.12.1 starts none in atexit handlers, and after those no daemon thread runs."""
+        """False after the last atexit handler, when no daemon thread runs."""
         return self._threads > 0 and not sys.is_finalizing()
 
     @property

@@ -30,7 +30,7 @@ class History(NamedTuple):
     failing_since: float = 0
     blamed_since: float = 0  # failing while the mount answers; only that counts against the file
 
-    def after_failure(self, health: HealthSnapshot) -> "History":
+    def after_failure(self, health: HealthSnapshot) -> History:
         mount_answers = not health.is_down and health.now - health.answered_at <= _ANSWERS_IF_WITHIN
         return History(
             failures=self.failures + 1,

@@ -4,7 +4,7 @@ import errno
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -25,7 +25,6 @@ from .pool import Pool
 from .retry import GiveUp, Retry, RetryPolicy
 from .supervisor import Supervisor, unavailable
 
-T = TypeVar("T")
 MakeBackend = Callable[[ServerClock], Backend]
 
 _HEARTBEAT_EVERY = 0.05
@@ -84,7 +83,7 @@ class Source:
     def access(self, attempt: Attempt, allows: Callable[[str], bool]) -> bool:
         return self._run(attempt, _ask_again_if_refused, allows, opens=False, needs_slot=False)
 
-    def on_open_file(self, attempt: Attempt, action: Callable[[OpenFiles, Attempt, Handle], T]) -> T:
+    def on_open_file[T](self, attempt: Attempt, action: Callable[[OpenFiles, Attempt, Handle], T]) -> T:
         """For a mount, and an attempt with a handle."""
         assert isinstance(self.backend, MountBackend)
         value = self._run(
@@ -96,7 +95,7 @@ class Source:
     def probe(self, attempt: Attempt) -> None:
         self._run(attempt, lambda attempt, _: self.backend.probe(attempt), None, opens=False, needs_slot=False)
 
-    def _run(
+    def _run[T](
         self, attempt: Attempt, action: Callable[[Attempt, Any], T], argument: Any, *, opens: bool, needs_slot: bool
     ) -> T:
         """The one retry loop. `opens` is false where a file is only asked about."""
@@ -121,7 +120,7 @@ class Source:
                 supervisor.during_outage(None)
         raise Cancelled
 
-    def _try(self, attempt: Attempt, action: Callable[[Attempt, Any], T], argument: Any, needs_slot: bool) -> T:
+    def _try[T](self, attempt: Attempt, action: Callable[[Attempt, Any], T], argument: Any, needs_slot: bool) -> T:
         if attempt.is_alone:
             attempt.begin_try()
             return action(attempt, argument)

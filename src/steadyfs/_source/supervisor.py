@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from .._base.errors import SourceUnavailableError
 from .._base.text import printable, span
@@ -12,7 +12,6 @@ from .attempt import LOCAL, QUEUED, Attempt
 if TYPE_CHECKING:
     from .source import Source
 
-T = TypeVar("T")
 
 _MOST_HEDGES = 2
 _REMIND_EVERY = 300
@@ -22,7 +21,7 @@ _LOCAL_PATIENCE = 3.0
 
 
 class Supervisor:
-    def __init__(self, source: "Source", attempt: Attempt) -> None:
+    def __init__(self, source: Source, attempt: Attempt) -> None:
         self._source = source
         self._attempt = attempt
         self._looked_at = attempt.history.failing_since or attempt.last_progress
@@ -57,7 +56,7 @@ class Supervisor:
         self._warn_of_stall()
         return attempt.phase is not QUEUED and self._hedge_after(timeout, now)
 
-    def during_outage(self, substitute: Callable[[], T | None] | None) -> T | None:
+    def during_outage[T](self, substitute: Callable[[], T | None] | None) -> T | None:
         """What `substitute` gives, or None to go on waiting. Raises SourceUnavailableError to give up."""
         source = self._source
         attempt = self._attempt
@@ -104,7 +103,7 @@ class Supervisor:
         self._source.warn("stall", f"{stall}, although {self._source.label} answers. Still trying.", every=60)
 
 
-def unavailable(source: "Source", attempt: Attempt, what: str, *more_advice: str) -> SourceUnavailableError:
+def unavailable(source: Source, attempt: Attempt, what: str, *more_advice: str) -> SourceUnavailableError:
     last = attempt.last_error or faults.failure(source.health.last_errno if source.health.is_down else errno.ETIMEDOUT)
     tries = "1 attempt" if attempt.tries == 1 else f"{attempt.tries} attempts"
     advice = ", ".join([faults.advice(last.errno), *more_advice])

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final, Generic, TypeVar
+from typing import TYPE_CHECKING, Final
 
 from .._base.text import is_url, printable
 from .attempt import LOCAL, Attempt, Cancelled
@@ -12,16 +12,14 @@ from .supervisor import Supervisor
 if TYPE_CHECKING:
     from .source import Source
 
-T = TypeVar("T")
 
-
-class Task(Generic[T]):
+class Task[T]:
     """Like a Future. It does nothing until it is started or its result is asked for.
 
     One with no source is for a local disk. Its work is done by the thread that asks for the result.
     """
 
-    def __init__(self, source: "Source | None", work: Callable[[Attempt], T], attempt: Attempt) -> None:
+    def __init__(self, source: Source | None, work: Callable[[Attempt], T], attempt: Attempt) -> None:
         self._source = source
         self._work = work
         self.attempt: Final = attempt
@@ -117,7 +115,7 @@ class Task(Generic[T]):
         while not self._finished.acquire(timeout=interval):
             self.supervise(in_outage)
 
-    def _ride_out_outage(self, source: "Source", in_outage: Callable[[], T | None] | None) -> None:
+    def _ride_out_outage(self, source: Source, in_outage: Callable[[], T | None] | None) -> None:
         if source.health.is_down:
             value = Supervisor(source, self.attempt).during_outage(in_outage)
             if value is not None:

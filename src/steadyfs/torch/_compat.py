@@ -6,14 +6,12 @@ This module must import whatever has become of that API, so nothing private is t
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch.utils import data
 
 from .._runtime import current_runtime
-
-T_co = TypeVar("T_co", covariant=True)
 
 #: What is called or overridden, below torch.utils.data, with its parameters.
 _METHODS = {
@@ -71,7 +69,7 @@ def _find(name: str) -> Any:
 def _takes(function: Any, expected: list[str]) -> bool:
     try:
         parameters = inspect.signature(function).parameters
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     # A profiler's wrapper hides the signature, and is no reason to stop reading ahead.
     is_wrapper = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
@@ -81,7 +79,7 @@ def _takes(function: Any, expected: list[str]) -> bool:
 def _can_set_dataset(worker_info_class: Any) -> bool:
     try:
         set_worker_dataset(object.__new__(worker_info_class), None)
-    except (TypeError, AttributeError):
+    except TypeError, AttributeError:
         return False
     return True
 
@@ -99,7 +97,7 @@ def is_batched(loader: Any) -> bool:
     return bool(loader._auto_collation)
 
 
-class LoaderBase(data.DataLoader[T_co]):
+class LoaderBase[T](data.DataLoader[T]):
     """A DataLoader that gets its iterators from `_new_iterator`, if this torch is supported."""
 
     def _new_iterator(self) -> Any:

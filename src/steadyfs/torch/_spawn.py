@@ -25,7 +25,7 @@ class Context:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
 
-    def Process(self, *, target: Callable[..., Any], args: tuple[Any, ...] = (), **options: Any) -> "_Process":
+    def Process(self, *, target: Callable[..., Any], args: tuple[Any, ...] = (), **options: Any) -> _Process:
         piped = _PipedTarget(partial(target, *args))
         return _Process(self._context.Process(target=piped, **options), piped)
 
@@ -33,7 +33,7 @@ class Context:
 class _Process:
     """The context's own process, whose target is sent once it has started."""
 
-    def __init__(self, process: Any, target: "_PipedTarget") -> None:
+    def __init__(self, process: Any, target: _PipedTarget) -> None:
         vars(self).update(_process=process, _target=target)
 
     def __getattr__(self, name: str) -> Any:

@@ -4,7 +4,7 @@ import multiprocessing
 import pickle
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 from torch.utils import data
@@ -16,11 +16,10 @@ from . import _compat, _explain, _spawn
 from ._dataset import BatchWithReplacements, ReadAheadDataset
 from ._preview import SamplerPreview
 
-T_co = TypeVar("T_co", covariant=True)
 _Files = AnyPath | Iterable[AnyPath] | None
 
 
-class DataLoader(_compat.LoaderBase[T_co]):
+class DataLoader[T](_compat.LoaderBase[T]):
     """Takes the arguments of torch's DataLoader and gives the same batches, while it fetches the coming samples' files.
 
     Args:
@@ -31,7 +30,7 @@ class DataLoader(_compat.LoaderBase[T_co]):
 
     def __init__(
         self,
-        dataset: data.Dataset[T_co],
+        dataset: data.Dataset[T],
         *args: Any,
         paths: Callable[[Any], _Files] | Sequence[_Files] | None = None,
         skip_corrupt: int = 0,

@@ -137,7 +137,7 @@ class MountBackend(Backend):
     def _fetch_whole(self, fd: int, found: Attributes, attempt: Attempt, began: float) -> Fetched:
         attempt.begin_transfer(found.size)
         is_secret = self._is_secret(found, attempt)
-        if attempt.history.failures > 1 and attempt.last_error and attempt.last_error.errno == errno.EAGAIN:
+        if attempt.history.failures > 1 and faults.is_change(attempt.last_error):
             found = self._current(fd)
             if (beginning := self._beginning_of_growing_file(fd, found, attempt)) is not None:
                 return Fetched(replace(self.version(found, attempt), trusted=False), beginning, is_secret)

@@ -108,7 +108,7 @@ class Held:
             _release_held(self.fd, self.closed)
 
 
-def _release_held(fd: int, closed: "threading.Lock") -> None:
+def _release_held(fd: int, closed: threading.Lock) -> None:
     _held.discard(fd)
     release(fd)
     closed.release()
@@ -123,7 +123,7 @@ def _abandon(fd: int) -> None:
 
 
 def _abandon_all() -> None:
-    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+    with contextlib.suppress(RuntimeError):  # no thread is to be had
         threads = [start_thread(_abandon, fd) for fd in list(_open) if _take(fd)]
         until = time.monotonic() + 0.2
         for thread in threads:

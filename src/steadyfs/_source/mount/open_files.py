@@ -5,7 +5,7 @@ import errno
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ..._base.descriptor import Descriptor
 from ..._base.system import pread, set_direct
@@ -20,7 +20,6 @@ from .descriptors import Held
 if TYPE_CHECKING:
     from .backend import MountBackend
 
-T = TypeVar("T")
 
 #: A descriptor that fails with one of these is no use any more.
 _DEAD = (errno.ESTALE, errno.ENOENT, errno.ENOTCONN, errno.ECONNABORTED, errno.EBADF)
@@ -38,7 +37,7 @@ def anchor_of(fd: int) -> Descriptor | None:
 
 
 class OpenFiles:
-    def __init__(self, backend: "MountBackend") -> None:
+    def __init__(self, backend: MountBackend) -> None:
         self._backend = backend
 
     def read_range(self, attempt: Attempt, handle: Handle, span: Span) -> tuple[bytes, Attributes]:
@@ -95,7 +94,7 @@ class OpenFiles:
 
         return self._asking(attempt, handle, ask)
 
-    def _asking(self, attempt: Attempt, handle: Handle, question: Callable[[int], T]) -> T:
+    def _asking[T](self, attempt: Attempt, handle: Handle, question: Callable[[int], T]) -> T:
         anchor = handle.anchor
         if anchor and not attempt.last_error and not self._backend.check_opens:
             with contextlib.suppress(FileNotFoundError):
@@ -114,7 +113,9 @@ class OpenFiles:
         except FileNotFoundError:
             return 0
 
-    def _with_file(self, attempt: Attempt, handle: Handle, action: Callable[[int], T], is_checked: bool = False) -> T:
+    def _with_file[T](
+        self, attempt: Attempt, handle: Handle, action: Callable[[int], T], is_checked: bool = False
+    ) -> T:
         """After a fault the file is opened anew if it can be, and so it is where only that shows its version."""
         if handle.is_closed:
             raise Cancelled
@@ -147,7 +148,7 @@ class OpenFiles:
                     raise
         try:
             return self._open(attempt, handle, lambda: self._backend.open(attempt), is_other=anchor is not None)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
+        except FileNotFoundError, NotADirectoryError, PermissionError:
             if handle.file is None:
                 raise
             return None
@@ -189,7 +190,7 @@ class OpenFiles:
     def _has_moved(self, attempt: Attempt, found: Attributes) -> bool:
         try:
             return attributes.of_file(attempt.path).inode != found.inode
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return True
 
 

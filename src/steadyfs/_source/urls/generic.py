@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Coroutine, Iterator, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 from fsspec.asyn import get_loop
@@ -17,8 +17,6 @@ from ..attempt import Attempt, Cancelled
 from ..backend import Backend, Checked, Child, Fetched, Listing, MakeTempFile, ServerClock, Span, Version, tag_of
 from . import errors, is_chain, is_tuned
 from .body import UNKNOWN, Body
-
-T = TypeVar("T")
 
 CHUNK = 1 << 20
 _CONTENT_MARKS = ("ETag", "etag", "generation", "VersionId", "md5Hash", "sha", "blob_id", "CRC")
@@ -30,7 +28,7 @@ def patience(attempt: Attempt) -> float:
     return float(attempt.policy.timeout * (4 * 2 ** min(attempt.history.failures, 8) if attempt.tries else 1))
 
 
-def wait_for(coroutine: Coroutine[Any, Any, T], attempt: Attempt) -> T:
+def wait_for[T](coroutine: Coroutine[Any, Any, T], attempt: Attempt) -> T:
     """Run on fsspec's event loop. Unlike a system call, it can be ended, which frees its connection."""
     future = asyncio.run_coroutine_threadsafe(coroutine, get_loop())
     try:

@@ -120,5 +120,5 @@ def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
 def _time(reply: aiohttp.ClientResponse, header: str) -> float | None:
     try:
         return mktime_tz(parsedate_tz(reply.headers[header]))  # type: ignore[arg-type]
-    except (KeyError, ValueError, TypeError, OverflowError):
+    except KeyError, ValueError, TypeError, OverflowError:
         return None

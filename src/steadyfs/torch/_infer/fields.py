@@ -43,7 +43,7 @@ class Field(NamedTuple):
     get: Getter
     values: list[Any]  # one for each example
 
-    def then(self, step: Step) -> "Field | None":
+    def then(self, step: Step) -> Field | None:
         """The field one step further on, if that step works for every example."""
         get = self.get
         try:

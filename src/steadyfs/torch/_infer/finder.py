@@ -82,7 +82,7 @@ class PathFinder:
             self.is_proven = any(rule.right for rule in fitted)
         return changed
 
-    def _search(self, rules: "dict[int, _Rule]", position: int, layers: list[Any], example: _Example) -> bool:
+    def _search(self, rules: dict[int, _Rule], position: int, layers: list[Any], example: _Example) -> bool:
         """True if there was time to look for a rule, and one was found."""
         now = time.monotonic()
         if self._seconds_searched >= _FIRST_SECONDS + _SHARE * (now - self._began):

@@ -57,9 +57,9 @@ def _extensions(prefix: _Prefix, candidates: list[Field], paths: list[str]) -> I
         lengths = tuple(at + 1 for at in prefix.lengths)
         yield _Prefix((*prefix.parts, following.pop()), lengths)
     for text in candidates:
-        comes_next = all(map(str.startswith, paths, text.values, prefix.lengths))
+        comes_next = all(map(str.startswith, paths, text.values, prefix.lengths, strict=False))
         if comes_next and _is_plausible(text, paths[0], prefix.lengths[0]):
-            lengths = tuple(map(operator.add, prefix.lengths, map(len, text.values)))
+            lengths = tuple(map(operator.add, prefix.lengths, map(len, text.values), strict=False))
             yield _Prefix((*prefix.parts, text.get), lengths)
 
 
