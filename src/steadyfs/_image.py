@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from PIL import Image, ImageFile, UnidentifiedImageError
-from PIL.Image import open as pillow_open
 
 from ._base.errors import CorruptImageError
+from ._base.system import replaced
 from ._base.text import printable
 from ._read.content import Content
 from ._read.files import Use
@@ -25,6 +25,8 @@ from ._source.faults import FileChangedError
 from ._stream import Stream, buffer_size
 
 Formats = list[str] | tuple[str, ...] | None
+#: Pillow's own, and not the stand-in of `install`.
+pillow_open = replaced.get("PIL.Image.open", Image.open)
 
 # What Pillow's plugins raise for bad data. RuntimeError is the AVIF decoder's.
 _DECODE_ERRORS = (

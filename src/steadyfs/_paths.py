@@ -1,6 +1,7 @@
 """Paths of real local files, for libraries that open files themselves."""
 
 import contextlib
+import enum
 import errno
 import itertools
 import os
@@ -16,13 +17,22 @@ from ._cache.temp_files import Need, NewFile, NoRoomError, TempFiles
 from ._read.content import Content
 from ._read.files import RESTARTS
 from ._read.metadata import Metadata
-from ._read.real_files import Progress
+from ._read.real_files import Progress, can_make_memory_file, memory_file
 from ._read.routing import AnyPath, Target
 from ._read.walk import Walker
 from ._runtime import Runtime, current_runtime
 from ._source import faults
+from ._source.backend import WHOLE_LIMIT
 
 _BATCH = 64  # files of a folder that are open at once
+
+
+class Lease(enum.Enum):
+    """What a native reader needs of a path."""
+
+    BYTES = enum.auto()  # a file under any name
+    FILE = enum.auto()
+    FILE_OR_FOLDER = enum.auto()
 
 
 class _Member(NamedTuple):
@@ -36,24 +46,24 @@ class _Member(NamedTuple):
 class _Listed:
     """What a path stands for."""
 
-    def __init__(self, runtime: Runtime, target: Target) -> None:
+    def __init__(self, runtime: Runtime, target: Target, may_be_folder: bool) -> None:
         self.runtime = runtime
         self.target = target
         self.name = _file_name(target)
-        self._file: Content | None = None
+        self.file: Content | None = None
         try:
-            self._file = runtime.files.open(target)
-            self.members = [_Member(self.name, target, self._file.size)]
+            self.file = runtime.files.open(target)
+            self.members = [_Member(self.name, target, self.file.size)]
         except OSError as error:
-            if not self._is_folder(error):
+            if not (may_be_folder and self._is_folder(error)):
                 raise
             self.members = [_Member(self.name), *sorted(self._below(), key=lambda member: member.name.split(os.sep))]
         self.size = sum(member.size for member in self.members)
 
     def contents(self) -> Iterator[list[tuple[_Member, Content | None]]]:
         """Some at a time, while the next are fetched."""
-        if self._file:
-            yield [(self.members[0], self._file)]
+        if self.file:
+            yield [(self.members[0], self.file)]
             return
         files = self.runtime.files
         for batch, following in itertools.pairwise([*_in_batches(self.members), []]):
@@ -68,8 +78,8 @@ class _Listed:
         return self.runtime.temp_files_in_memory() if self.is_secret() else self.runtime.temp_files
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self.file:
+            self.file.close()
 
     def _open(self, member: _Member, opened: contextlib.ExitStack) -> Content | None:
         if member.target is None:
@@ -139,6 +149,34 @@ def local_path(path: AnyPath) -> Iterator[str]:
         yield local
 
 
+@contextlib.contextmanager
+def leased_path(target: Target, lease: Lease) -> Iterator[str]:
+    """A copy to read, for one call of a native reader. What that has opened stays readable afterwards."""
+    with contextlib.ExitStack() as stack:
+        yield _of_one_version(current_runtime(), target, partial(_leased, stack, lease), lease is Lease.FILE_OR_FOLDER)
+
+
+def _leased(stack: contextlib.ExitStack, lease: Lease, listed: _Listed) -> str:
+    runtime, file = listed.runtime, listed.file
+    if file is None:
+        return _shared_or_lent(listed)
+    if file.in_memory is not None and lease is Lease.BYTES and can_make_memory_file():
+        return f"/proc/self/fd/{stack.enter_context(memory_file(file.in_memory)).fileno()}"
+    shared = runtime.real_files.open_shared(file) if file.in_memory is None and os.name == "posix" else None
+    if shared:
+        stack.enter_context(shared)
+        link = NewFile(listed.name, tuple, shortcut=partial(_symlink, str(shared.name)))
+        return os.path.join(stack.enter_context(runtime.temp_files.folder(lambda: [link], Need())), listed.name)
+    if file.size > WHOLE_LIMIT or os.name != "posix":
+        return _shared_or_lent(listed)
+    return _private_copy(listed, stack, {})
+
+
+def _symlink(to: str, path: str) -> bool:
+    os.symlink(to, path)
+    return True
+
+
 def _is_local(target: Target) -> bool:
     if target.route.source:
         return False
@@ -151,12 +189,17 @@ def _is_local(target: Target) -> bool:
     return True
 
 
-def _of_one_version[T](runtime: Runtime, target: Target, action: Callable[[_Listed], T]) -> T:
+def _of_one_version[T](
+    runtime: Runtime, target: Target, action: Callable[[_Listed], T], may_be_folder: bool = True
+) -> T:
     """A large file that changes meanwhile is started over, a few times."""
     for _ in range(RESTARTS):
-        with contextlib.suppress(faults.FileChangedError), contextlib.closing(_Listed(runtime, target)) as listed:
+        with (
+            contextlib.suppress(faults.FileChangedError),
+            contextlib.closing(_Listed(runtime, target, may_be_folder)) as listed,
+        ):
             return action(listed)
-    with contextlib.closing(_Listed(runtime, target)) as listed:
+    with contextlib.closing(_Listed(runtime, target, may_be_folder)) as listed:
         return action(listed)
 
 

@@ -28,6 +28,7 @@ class InheritedState:
     folders: list[str] = field(default_factory=list)
     #: Those of `install`.
     roots: list[str] | None = None
+    readers: list[str] = field(default_factory=list)
     #: Unpickling it makes a spawned worker import the module that installs.
     installer: Callable[[], None] | None = None
 

@@ -9,6 +9,7 @@ import sys
 from builtins import open as real_open
 from os import access, lstat, scandir, stat
 from stat import S_ISDIR
+from typing import Any
 
 __all__ = [
     "BINARY",
@@ -27,6 +28,7 @@ __all__ = [
     "pwrite",
     "pwritev",
     "real_open",
+    "replaced",
     "scandir",
     "set_direct",
     "stat",
@@ -259,3 +261,7 @@ def make_private(folder: str) -> None:
             raise PermissionError(errno.EACCES, "Not a folder that this user owns", folder)
         if found.st_mode & 0o077:
             os.chmod(folder, 0o700)
+
+
+#: What `install` has replaced in libraries that steadyfs may import only afterwards, by full name.
+replaced: dict[str, Any] = {}

@@ -1,14 +1,12 @@
 """Where pickle finds a function that was stored before `install`, since its own module then holds a stand-in."""
 
 import functools
-import glob
+import importlib
 import os
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from PIL import Image
-
-_MODULES = (Image, os.path, os, glob)
+_MODULES = ("PIL.Image", os.path.__name__, "os", "glob")
 
 
 def home_for(function: Any, module: Any, name: str) -> str | None:
@@ -17,13 +15,13 @@ def home_for(function: Any, module: Any, name: str) -> str | None:
         return "_io" if name == "open" else None
     return (
         __name__
-        if isinstance(function, FunctionType) and function.__qualname__ == name and module in _MODULES
+        if isinstance(function, FunctionType) and function.__qualname__ == name and module.__name__ in _MODULES
         else None
     )
 
 
 def __getattr__(name: str) -> Any:
     for module in _MODULES if not name.startswith("_") else ():
-        if function := getattr(module, name, None):
+        if function := getattr(importlib.import_module(module), name, None):
             return vars(function)["__wrapped__"] if isinstance(function, functools.partial) else function
     raise AttributeError(name)

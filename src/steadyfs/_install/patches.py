@@ -4,21 +4,21 @@ import builtins
 import contextlib
 import functools
 import glob
-import importlib.abc
-import importlib.util
+import importlib
 import io
 import os
 import pathlib
 import stat as modes
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from PIL import Image
-
+from .._base import system
+from .._runtime import current_runtime
 from . import descriptors, in_place
+from .imports import ImportWatcher
+from .native import HOOKS, Hook, hdf5, named_hook
 from .originals import home_for
 from .outages import answering, iterating, walking
 from .roots import Roots
@@ -83,10 +83,12 @@ class _Rebound(NamedTuple):
 
 
 class Patches:
-    def __init__(self, roots: list[str]) -> None:
+    def __init__(self, roots: list[str], readers: list[str]) -> None:
         self._replaced: list[_Replaced] = []
         self._rebound: list[_Rebound] = []
-        self._finders: list[_WhenImported] = []
+        self._imports = ImportWatcher()
+        #: For each function that other modules may have taken by name, its stand-in. By the function's id.
+        self._stand_ins: dict[int, Any] = {}
         self._roots = Roots(roots)
         stand_ins = StandIns(self._roots)
         self._patch_open(stand_ins)
@@ -96,10 +98,11 @@ class Patches:
         self._patch_path_tests()
         self._rebind_globber()
         self._when_imported(_LOADER_MODULE, self._patch_loader)
+        self._patch_readers(readers)
         self._rebind()
 
     def undo(self) -> None:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in self._finders]
+        self._imports.close()
         self._roots.clear()
         for owner, name, original, stand_in in reversed(self._replaced):
             if getattr(owner, name) is stand_in:  # or somebody has wrapped it since, and it now only passes calls on
@@ -112,12 +115,16 @@ class Patches:
                 namespace[name] = original
 
     def _when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
-        """Patch a module now if it has been imported, or else before anybody can take a name from it."""
-        if name in sys.modules:
-            patch(sys.modules[name])
-        else:
-            self._finders.append(_WhenImported(name, patch))
-            sys.meta_path.insert(0, self._finders[-1])
+        """Other modules may have taken names from it, unless it is only just being imported by itself."""
+
+        def patch_and_rebind(module: Any) -> None:
+            before = len(self._stand_ins)
+            patch(module)
+            if is_later and len(self._stand_ins) > before:
+                self._rebind(name.partition(".")[0])
+
+        is_later = name not in sys.modules
+        self._imports.when_imported(name, patch_and_rebind)
 
     def _patch_open(self, stand_ins: StandIns) -> None:
         is_wrapped = builtins.open is not io.open
@@ -126,7 +133,11 @@ class Patches:
             self._replace(io, "open", stand_ins.open)
         else:
             self._set(io, "open", builtins.open)
-        self._replace(Image, "open", stand_ins.open_image)
+        self._when_imported("PIL.Image", functools.partial(self._patch_pillow, stand_ins))
+
+    def _patch_pillow(self, stand_ins: StandIns, module: Any) -> None:
+        system.replaced.setdefault("PIL.Image.open", module.open)
+        self._replace(module, "open", stand_ins.open_image)
 
     def _patch_os(self, stand_ins: StandIns) -> None:
         for name in ("stat", "lstat", "access", "listdir", "scandir"):
@@ -159,13 +170,48 @@ class Patches:
         self._wrap(type(path.info), _INFO_TESTS, answering)
         self._wrap(getattr(pathlib, "DirEntryInfo", object), _INFO_TESTS, answering)  # only in 3.14
 
-    def _rebind(self) -> None:
+    def _patch_readers(self, readers: list[str]) -> None:
+        for hook in HOOKS:
+            self._when_imported(hook.module, functools.partial(self._hook, hook))
+        self._when_imported("h5py", self._patch_hdf5_names)
+        for name in set(readers) - {hook.full_name for hook in HOOKS}:
+            self._hook_below(name, name.partition(".")[0])
+
+    def _patch_hdf5_names(self, h5py: Any) -> None:
+        if isinstance(original := getattr(getattr(h5py, "File", None), "filename", None), property):
+            self._set(h5py.File, "filename", hdf5.file_name(original))
+
+    def _hook_below(self, name: str, module_name: str) -> None:
+        """It takes an import to tell which part of a reader's name is a module."""
+
+        def hook_or_go_on(module: Any) -> None:
+            following, *rest = name.removeprefix(f"{module_name}.").split(".")
+            if rest and not hasattr(module, following) and hasattr(module, "__path__"):
+                self._hook_below(name, f"{module_name}.{following}")
+            else:
+                self._hook(named_hook(name, module_name), module)
+
+        self._when_imported(module_name, hook_or_go_on)
+
+    def _hook(self, hook: Hook, module: Any) -> None:
+        try:
+            owner, name, original = hook.find(module)
+            stand_in = hook.stand_in(owner, name, original, self._roots.target)
+            self._set(owner, name, stand_in)
+        except Exception as error:
+            if not hook.is_optional:
+                problem = f"{hook.full_name} is not as expected ({error}), so it reads straight from the mount."
+                current_runtime().job.warn(f"hook {hook.module}", f"{problem} Give it a cached_path.")
+            return
+        if not isinstance(owner, type):
+            self._stand_ins[id(original)] = stand_in
+
+    def _rebind(self, package: str = "") -> None:
         """Modules keep these functions under names of their own, as tarfile, bz2 and `from os import stat` do."""
-        stand_ins = {id(one.original): one.stand_in for one in self._replaced if type(one.stand_in) is _StandIn}
-        for namespace in _namespaces():
+        for namespace in _namespaces(package):
             for name, value in list(namespace.items()):
                 original = vars(value)["__wrapped__"] if type(value) is _StandIn else value  # an earlier install's
-                stand_in = stand_ins.get(id(original), value)
+                stand_in = self._stand_ins.get(id(original), value)
                 if stand_in is not value:
                     self._rebound.append(_Rebound(namespace, name, original, stand_in))
                     namespace[name] = stand_in
@@ -176,11 +222,11 @@ class Patches:
         A name alone proves nothing: its `scandir` may be `os.scandir`, or another function that calls it.
         """
         globber = getattr(glob, "_StringGlobber", object)
-        system = sys.modules[os.name]  # has the real function even if somebody had wrapped the one in `os`
+        native = sys.modules[os.name]  # has the real function even if somebody had wrapped the one in `os`
         for module, name in ((os, "scandir"), (os, "lstat"), (os.path, "lexists")):
             stand_in = getattr(module, name)
             held = getattr(globber, name, None)
-            if held is not None and held in (stand_in.__wrapped__, getattr(system, name, None)):
+            if held is not None and held in (stand_in.__wrapped__, getattr(native, name, None)):
                 self._set(globber, name, stand_in)
 
     def _wrap(self, owner: Any, names: Iterable[str], wrapper: Callable[..., Any]) -> None:
@@ -210,6 +256,7 @@ class Patches:
             if original in capability:
                 capability.add(stand_in)
         self._set(module, name, stand_in)
+        self._stand_ins[id(original)] = stand_in
         if home := home_for(original, module, name):
             self._replaced.append(_Replaced(original, "__module__", original.__module__, home))
             original.__module__ = home
@@ -235,9 +282,11 @@ class Patches:
         self._set(module.DataLoader, name, get_iterator)
 
 
-def _namespaces() -> Iterator[dict[Any, Any]]:
+def _namespaces(package: str) -> Iterator[dict[Any, Any]]:
+    """Those of one package, or else of all."""
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and name.partition(".")[0] not in _LEFT_ALONE:
+        top = name.partition(".")[0]
+        if issubclass(type(module), ModuleType) and top not in _LEFT_ALONE and package in ("", top):
             yield object.__getattribute__(module, "__dict__")  # vars() would make a lazy module load
     with contextlib.suppress(KeyError, AttributeError):  # what loadtxt and genfromtxt open files with
         yield sys.modules["numpy.lib._datasource"]._file_openers._file_openers
@@ -245,25 +294,3 @@ def _namespaces() -> Iterator[dict[Any, Any]]:
 
 def _as_method(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-
-
-class _WhenImported(importlib.abc.MetaPathFinder):
-    """Runs `action` on a module once it has been imported. Importing torch ourselves would take seconds."""
-
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: Any) -> None:
-                execute(module)
-                self._action(module)
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec

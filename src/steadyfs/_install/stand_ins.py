@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-from .. import _files, _image
+from .. import _files
 from .._base.errors import SourceUnavailableError
 from .._read.files import Use
 from .._read.items import Item
@@ -47,7 +47,9 @@ class StandIns:
     def open_image(self, original: Callable[..., Any], /, fp: Any, *args: Any, **kwargs: Any) -> Any:
         raw = fp.raw if isinstance(fp, io.BufferedReader) else fp
         if isinstance(raw, Stream) or self.target(fp):
-            return _image.open_like_pillow(fp, *args, **kwargs)
+            from .._image import open_like_pillow  # only now, as a program may have no use for Pillow
+
+            return open_like_pillow(fp, *args, **kwargs)
         return original(fp, *args, **kwargs)
 
     def stat(

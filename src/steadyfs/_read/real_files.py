@@ -74,10 +74,12 @@ class RealFiles:
             self.begin_sharing(content)
             for done in content.fill():
                 progress.show(done)
+        if content.in_memory is None:  # or it has been counted
+            self._reader.count(content.target, content.size, is_hit=not tries)
         return copy
 
-    def descriptor(self, content: Content, temp_files: TempFiles) -> io.FileIO:
-        """Raises NoRoomError if no disk can hold the file."""
+    def open_shared(self, content: Content) -> io.FileIO | None:
+        """The file's shared copy, which is held while this is open. None if it has none."""
         progress = self.progress(content.target, content.size)
         for _ in range(_TRIES):  # while another process links it, it seems not to be sealed
             copy = self.share(content, progress) if content.size > SMALL else None
@@ -85,6 +87,13 @@ class RealFiles:
                 break
             if file := self._sharing.open_sealed(copy):
                 return file
+        return None
+
+    def descriptor(self, content: Content, temp_files: TempFiles) -> io.FileIO:
+        """Raises NoRoomError if no disk can hold the file."""
+        if file := self.open_shared(content):
+            return file
+        progress = self.progress(content.target, content.size)
         identity = content.identity if content.size > SMALL else None
         try:
             return temp_files.reusable(identity, partial(_chunks, content, progress), need_of(content))

@@ -1,0 +1,125 @@
+"""One call of a native reader with a path below a root, and the ways of serving it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ... import _files
+from ..._base.errors import SourceUnavailableError
+from ..._base.text import printable
+from ..._cache.temp_files import Need, NewFile, NoRoomError
+from ..._paths import Lease, leased_path
+from ..._read.files import Use
+from ..._read.routing import Target
+from ..._runtime import current_runtime
+from ..._source import faults
+from ..._stream import Stream
+
+_TRIES = 5  # for a library's own error, where the mount's faults may hide it
+
+
+@dataclass(slots=True)
+class Call:
+    name: str  # of the function, for messages
+    #: As the program gave it: one path, or a list of them.
+    given: Any
+    #: One for each path.
+    targets: list[Target]
+    arguments: dict[str, Any]
+    #: Calls the library's function with something else in place of `given`.
+    read: Callable[[Any], Any]
+
+    @property
+    def target(self) -> Target:
+        return self.targets[0]
+
+    def plainly(self) -> Any:
+        return self.read(self.given)
+
+    def unprotected(self, why: str) -> Any:
+        self._warn(why)
+        return self.plainly()
+
+    def on_copy(self, lease: Lease = Lease.FILE) -> Any:
+        return self.on_lease(lambda target: leased_path(target, lease))
+
+    def on_copies_of(self, neighbours: Sequence[str]) -> Any:
+        """For a file that needs others from its folder beside it."""
+        return self.on_lease(lambda target: _with_neighbours(target, neighbours))
+
+    def on_lease(self, lease: Callable[[Target], contextlib.AbstractContextManager[str]]) -> Any:
+        def local(stack: contextlib.ExitStack) -> Any:
+            paths = [stack.enter_context(lease(target)) for target in self.targets]
+            if isinstance(self.given, list | tuple):
+                return paths
+            return os.fsencode(paths[0]) if isinstance(self.given, bytes) else paths[0]
+
+        return self._on(local)
+
+    def on_open_file(self) -> Any:
+        """The library keeps the file, which is fetched as it is read. Only for one that passes a read's errors on."""
+        return self._on(lambda stack: _files.open_target(self.target, Use.PARTS, Stream, "rb"))
+
+    def _on(self, substitute: Callable[[contextlib.ExitStack], Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            was_there = False
+            try:
+                local = substitute(stack)
+                was_there = True
+                return self.read(local)
+            except SourceUnavailableError:
+                raise
+            except NoRoomError as error:
+                current_runtime().real_files.warn_of_no_room(self.target, error)
+                was_there = False
+            except Exception:
+                source = self.target.route.source
+                if was_there and source and source.health.is_down:
+                    raise
+        result = self._own_answer()
+        if was_there:
+            self._warn("it cannot read a copy, perhaps because the file names others")
+        return result
+
+    def _own_answer(self) -> Any:
+        """What the library says about a missing or broken file, with its real name."""
+        for _ in range(_TRIES - 1):
+            try:
+                return self.plainly()
+            except OSError as error:
+                if not faults.is_transient(error, self.target.route.policy):
+                    raise
+        return self.plainly()
+
+    def _warn(self, why: str) -> None:
+        what = f"{self.name} reads {printable(self.target.display)} straight from its mount"
+        current_runtime().job.warn(f"unprotected {self.name}", f"{what}, with no retries or cache: {why}.")
+
+
+@contextlib.contextmanager
+def links_to(copies: dict[str, str]) -> Iterator[str]:
+    """A temporary folder with a symlink to each copy, under these relative names."""
+
+    def link(copy: str, path: str) -> bool:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.symlink(copy, path)
+        return True
+
+    files = [NewFile(name, tuple, shortcut=partial(link, copy)) for name, copy in copies.items()]
+    with current_runtime().temp_files.folder(lambda: files, Need()) as folder:
+        yield folder
+
+
+@contextlib.contextmanager
+def _with_neighbours(target: Target, neighbours: Sequence[str]) -> Iterator[str]:
+    folder, own_name = os.path.split(target.display)
+    locate = current_runtime().router.locate
+    with contextlib.ExitStack() as stack:
+        copies = {
+            name: stack.enter_context(leased_path(locate(os.path.join(folder, name)), Lease.FILE))
+            for name in (own_name, *neighbours)
+        }
+        yield os.path.join(stack.enter_context(links_to(copies)), own_name)
