@@ -8,6 +8,7 @@ from .shared_file import SharedFile
 MOST_PROCESSES = 256
 _LABEL_SIZE = 512
 _MOST_TOPICS = 253
+_WRITTEN_SLOTS = 2048
 
 
 class Counters(ctypes.Structure):
@@ -48,6 +49,7 @@ class _Layout(ctypes.Structure):
         ("label", ctypes.c_char * _LABEL_SIZE),
         ("health", HealthState),
         ("topics", Topic * _MOST_TOPICS),
+        ("written_at", ctypes.c_double * _WRITTEN_SLOTS),
         ("counters", Counters * MOST_PROCESSES),
     )
 
@@ -61,6 +63,8 @@ class MountStats:
         self._layout = _Layout.from_buffer(file.memory)
         self.health: HealthState = self._layout.health
         self.topics: ctypes.Array[Topic] = self._layout.topics
+        #: When this machine last wrote a name, by its hash.
+        self.written_at: ctypes.Array[ctypes.c_double] = self._layout.written_at
         self._own_number: int | None = None
 
     @property

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from .. import _files
 from .._base.errors import SourceUnavailableError
 from .._read.files import Use
-from .._read.items import Item
-from .._read.metadata import AccessItem, InfoItem, ListingItem, Metadata
+from .._read.metadata import AccessItem, Metadata
+from .._read.routing import Question, Target
 from .._runtime import current_runtime
 from .._source.backend import Child
 from .._source.faults import NotAFileError
@@ -20,6 +20,8 @@ from . import descriptors
 from .open_files import OpenFile
 from .outages import OutageGuard
 from .roots import Roots
+
+_STATS = {True: Question.STAT, False: Question.LSTAT}  # by whether a symlink is followed
 
 
 class StandIns:
@@ -60,13 +62,13 @@ class StandIns:
         target = self.target(path, follow_symlinks) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
-        return self._ask(InfoItem(target, follow_symlinks), path)["stat"]
+        return self._look_up(target, _STATS[bool(follow_symlinks)], path)["stat"]
 
     def lstat(self, original: Callable[..., Any], /, path: Any, *, dir_fd: Any = None) -> Any:
         target = self.target(path, follow=False) if dir_fd is None else None
         if target is None:
             return original(path, dir_fd=dir_fd)
-        return self._ask(InfoItem(target, follow=False), path)["stat"]
+        return self._look_up(target, Question.LSTAT, path)["stat"]
 
     def test(self, follow: bool, kind: int | None, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
         """`os.path.exists` and its relatives."""
@@ -75,7 +77,7 @@ class StandIns:
         if target is None:
             return original(*args, **kwargs)
         try:
-            info = self._ask(InfoItem(target, follow), path)
+            info = self._look_up(target, _STATS[bool(follow)], path)
         except SourceUnavailableError:
             raise
         except OSError:
@@ -91,13 +93,14 @@ class StandIns:
             return False
         if mode == os.F_OK:
             return True
-        return self._ask(AccessItem(target, lambda path: original(path, mode, **kwargs)), path)
+        item = AccessItem(target, lambda path: original(path, mode, **kwargs))
+        return self._guard.ask(lambda: Metadata(current_runtime().reader).ask(item))
 
     def listdir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
         target = self.target("." if path is None else path)
         if target is None:
             return original(path)
-        listing = self._ask(ListingItem(target), path)
+        listing = self._look_up(target, Question.LIST, path)
         return [_in_type_of(path, child.name) for children in listing.chunks() for child in children]
 
     def scandir(self, original: Callable[..., Any], /, path: Any = None) -> Any:
@@ -106,13 +109,13 @@ class StandIns:
         if target is None:
             return original(path)
         metadata = Metadata(current_runtime().reader)
-        listing = self._ask(ListingItem(target), path)
+        listing = self._look_up(target, Question.LIST, path)
         children = self._guard.ask(lambda: list(metadata.complete(target.path, listing)))
         return _Entries(_Entry(os.fspath(folder), child) for child in children)
 
-    def _ask[T](self, item: Item[T], path: Any) -> T:
+    def _look_up(self, target: Target, question: Question, path: Any) -> Any:
         try:
-            return self._guard.ask(lambda: Metadata(current_runtime().reader).ask(item))
+            return self._guard.ask(lambda: current_runtime().files.questions.ask(target.asking(question)))
         except OSError as error:
             _name_as_given(error, path)
             raise

@@ -29,6 +29,11 @@ class Content(ABC):
     #: It was read past the cache, whose copy its version cannot vouch for.
     is_bypassed = False
 
+    @property
+    def read_so_far(self) -> int:
+        """How much from its start on has been read, as far as that is known."""
+        return self.size
+
     @abstractmethod
     def read_at(self, span: Span) -> bytes:
         """As far as the file reaches."""

@@ -4,6 +4,7 @@ import contextlib
 import enum
 from collections.abc import Callable
 
+from .._base import inherited
 from .._base.clock import Clock, Timer
 from .._base.mounts import MountTable
 from .._base.system import descriptor_limit
@@ -19,10 +20,13 @@ from .live import OpenFileItem
 from .mappings import Mappings
 from .metadata import Metadata
 from .observers import Observation, Observers
+from .questions import Questions
 from .ranges import InRanges
 from .read_ahead import ReadAhead
 from .reader import Reader
 from .routing import Target
+from .scans import Scans
+from .written import Written
 
 RESTARTS = 4
 
@@ -39,17 +43,28 @@ _WHOLE, _STREAM, _, _FOLLOWED = Use
 
 class Files:
     def __init__(self, reader: Reader, temp_files: TempFiles, table: MountTable, clock: Clock, timer: Timer) -> None:
-        self.read_ahead = ReadAhead(reader, clock, timer)
+        written = Written(reader.writes, timer)
+        self.read_ahead = ReadAhead(reader, written, clock, timer)
         self._reader = reader
         self._temp_files = temp_files
         self._table = table
         self._mappings = Mappings(table)
         self._observers = Observers()
+        self._scans = Scans(reader.router, self.read_ahead, clock)
+        self.questions = Questions(reader, self.read_ahead, self._scans, self._observers, written)
 
     def observe(self, on_first_read: Callable[[Target], None] | None = None) -> Observation:
         return Observation(self._observers, on_first_read)
 
     def open(self, target: Target, use: Use = _WHOLE) -> Content:
+        if not (inherited.state.roots and target.route.source and target.route.mount):
+            return self._open(target, use)
+        with (step := self._scans.step(target, may_search=not self._observers.by_thread)):
+            content = self._open(target, use)
+        step.note_opened(content)
+        return content
+
+    def _open(self, target: Target, use: Use) -> Content:
         item = FileItem(target)
         if use is not _WHOLE:
             self._prepare(item, use)
@@ -135,7 +150,8 @@ class Files:
         if not isinstance(value, bytes):
             if value.copy:
                 return InTempFile(item.target, value.copy, value.version)
-            return InRanges(self._reader, item.target, result.version or value.version, item.handle, item.bypass_cache)
+            handle = result.handle or item.handle
+            return InRanges(self._reader, item.target, result.version or value.version, handle, item.bypass_cache)
         self._reader.count(item.target, len(value), result.is_hit)
         content = InMemory(item.target, value, result.version or Version(result.tag, len(value)))
         content.handle = item.handle

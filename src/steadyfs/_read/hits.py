@@ -42,7 +42,7 @@ class Hits:
         """A copy that needs no check, or passes one. One that fails it is dropped."""
         if isinstance(item, RangeItem):
             return self._range(item)
-        entry = self._find(item)
+        entry = self._find(item) if item.is_checkable else None
         if entry is None:
             return None
         attempt.reserve(entry.size)
@@ -81,7 +81,7 @@ class Hits:
         source = item.target.route.source
         written_at = self._writes.last_change(item.target.path) if source and source.backend.hides_writes else 0
         entry = self._cache.find(item.key)
-        if entry and written_at > entry.checked:
+        if entry and max(written_at, item.last_write()) > entry.checked:
             self._cache.drop(entry)
             return None
         if entry is None or entry.kind == WHOLE:

@@ -40,6 +40,8 @@ class Result[T]:
     #: What the cache may keep of it.
     keep: bytes | Part | None = None
     watch: Watch | None = None
+    #: Of a large file that was opened ahead.
+    handle: Handle | None = None
 
     @property
     def is_stored(self) -> bool | None:
@@ -66,6 +68,8 @@ class Item[T](ABC):
     is_watched = False
     #: It takes much work that needs no GIL, such as decoding, so it may run on any core.
     is_heavy = False
+    #: If not, its entry serves only in an outage.
+    is_checkable = True
 
     @abstractmethod
     def fetch(self, source: Source, attempt: Attempt) -> Result[T]:
@@ -74,6 +78,10 @@ class Item[T](ABC):
     def from_cache(self, entry: Entry, data: bytes) -> T:
         """For an item with a key."""
         raise NotImplementedError
+
+    def last_write(self) -> float:
+        """An entry that was checked before this time is outdated."""
+        return 0
 
     def from_local_disk(self, attempt: Attempt) -> T:
         """For an item that may have no source. It runs on the caller's thread."""

@@ -38,10 +38,12 @@ class Observers:
     def __init__(self) -> None:
         self.by_thread: dict[int, Observation] = {}
 
-    def note(self, target: Target) -> None:
+    def note(self, target: Target) -> bool:
+        """Whether this thread is itself inside a sample."""
         if own := self.by_thread.get(threading.get_ident()):
             own.own_files.append(target)
             own.add(target)
         else:
             for observation in list(self.by_thread.values()):
                 observation.add(target)
+        return own is not None

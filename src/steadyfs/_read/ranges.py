@@ -52,9 +52,14 @@ class InRanges(Content):
         self._read_to = 0
         self._streak = _STREAK - 1  # one who begins at the start is likely to go on
         self._run = 0  # bytes read in that streak
+        self._read_from_start = 0
         self._is_finding_hits = False
         self._hold: Hold | None = None
         self._take_up(reader)
+
+    @property
+    def read_so_far(self) -> int:
+        return self._read_from_start
 
     def hold_copy(self) -> bool:
         """Keep the shared copy until the file is closed. False if that is not complete."""
@@ -90,6 +95,8 @@ class InRanges(Content):
                     at += self._read_some(rest, at)
             self._run += end - offset
             self._read_to = end
+            if offset <= self._read_from_start + _SMALL_GAP:
+                self._read_from_start = max(self._read_from_start, end)
         return end - offset
 
     def read_spans(self, spans: list[Span]) -> list[bytes]:

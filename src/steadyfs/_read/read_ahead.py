@@ -2,20 +2,26 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 from .._base.clock import Clock, Timer
 from .._base.threads import new_lock
+from .._cache.copies import RANGE
+from .._cache.entry import SMALL, Part
 from .._source.attempt import Attempt, Cancelled
-from .._source.backend import Version
+from .._source.backend import WHOLE_LIMIT, Span, Version
+from .._source.handle import Handle
 from .._source.source import Source
 from .._source.writes import Watch
 from .hits import SAMPLE
 from .items import FileItem, Item, LargeFile, Result
+from .look_ups import Answer, LookUpItem
 from .reader import Reader
-from .routing import Target
+from .routing import Question, Target
 from .window import Started, Window
+from .written import Written
 
 MOST_BYTES = 128 << 20
 MOST_FILES = 512
@@ -26,10 +32,25 @@ _IDLE_AFTER = 2.0
 
 
 class _Hint(FileItem):
-    def __init__(self, target: Target, position: int) -> None:
+    def __init__(self, target: Target, position: int, head: int | None) -> None:
         super().__init__(target)
         self.is_watched = target.route.mount is not None
         self.position = position  # among all hints
+        self._head = head
+        if head is not None and head < WHOLE_LIMIT:
+            self.whole_limit = SMALL
+        if head and target.route.mount:
+            self.handle = Handle()
+
+    def fetch(self, source: Source, attempt: Attempt) -> Result[bytes | LargeFile]:
+        result = super().fetch(source, attempt)
+        if self._head and self.handle and isinstance(result.value, LargeFile) and isinstance(result.keep, Part):
+            self.handle.version = result.version
+            head = source.fetch(attempt, Span(0, self._head + -self._head % RANGE)).data
+            assert isinstance(head, bytes)
+            result.keep = result.keep._replace(data=head)
+            result.handle = self.handle
+        return result
 
 
 class _HasChanged(Item[bool]):
@@ -48,8 +69,9 @@ class _HasChanged(Item[bool]):
 class ReadAhead:
     """Files go by their names in the cache."""
 
-    def __init__(self, reader: Reader, clock: Clock, timer: Timer) -> None:
+    def __init__(self, reader: Reader, written: Written, clock: Clock, timer: Timer) -> None:
         self._reader = reader
+        self._written = written
         self._clock = clock
         self._lock = new_lock(self)
         self._window = self._new_window()
@@ -66,16 +88,34 @@ class ReadAhead:
     def bytes_held(self) -> int:
         return self._window.bytes_held
 
-    def hint(self, targets: Iterable[Target]) -> None:
-        """These are read next, in this order."""
+    def hint(self, targets: Iterable[Target], head: int | None = None, is_guess: bool = False) -> None:
+        """These are read or looked up next, in this order. `head` is how much of a large file will be read.
+
+        Unless it is a scan's guess, a look-up is one of a sample's.
+        """
         with self._lock:
             self._discard_unwanted()
             remote = (target for target in targets if target.route.source)
             wanted = itertools.islice(remote, max(MOST_HINTS - self._window.waiting, 0))
-            self._window.add((target.cache_name, _Hint(target, next(self._positions))) for target in wanted)
+            self._window.add((target.cache_name, self._item(target, head, is_guess)) for target in wanted)
             self._note_use()
         if self.is_active:
             self._expiry.start()
+
+    def has(self, target: Target) -> bool:
+        return self._window.get(target.cache_name) is not None
+
+    def take_answer(self, target: Target) -> Result[Answer] | None:
+        """Like `take`, for a look-up."""
+        started = self._take(target.cache_name)
+        if started is None:
+            return None
+        try:
+            result: Result[Answer] = self._reader.wait(started.item, started.task)
+        except Cancelled, PermissionError:
+            return None
+        result.watch = started.task.attempt.watch
+        return result if result.is_hit or result.watch is None or result.watch.is_quiet() else None
 
     def take(self, target: Target) -> Result[bytes | LargeFile] | None:
         """What was read ahead, unless this machine has written the file since. Each result is handed out once."""
@@ -116,6 +156,13 @@ class ReadAhead:
             self._window = self._new_window()
             self.is_active = False
 
+    def _item(self, target: Target, head: int | None, is_guess: bool) -> Item[Any]:
+        if target.question is Question.OPEN:
+            return _Hint(target, next(self._positions), head)
+        item = LookUpItem(target, None if is_guess else self._written)
+        item.is_watched = target.route.mount is not None and target.route.mount.writable
+        return item
+
     def _new_window(self) -> Window[bytes]:
         return self._reader.window(MOST_FILES, MOST_BYTES, skip=self._is_pointless)
 
@@ -123,6 +170,8 @@ class ReadAhead:
         route = item.target.route
         if route.source and route.source.health.is_down:
             return True
+        if not item.is_checkable:
+            return item.is_watched and sys.platform != "linux"
         return route.policy.revalidate == math.inf and self._reader.hits.is_there(item)
 
     def _take(self, name: bytes) -> Started | None:
@@ -165,7 +214,9 @@ class ReadAhead:
         # Threads, and a sample's several files, come in any order.
         keep_from = hint.position - self._window.started // 4
         for earlier_name, earlier in self._window.items():
-            if not isinstance(earlier, _Hint) or earlier.position >= keep_from:
+            if not isinstance(earlier, _Hint):
+                continue
+            if earlier.position >= keep_from:
                 break
             if not self._is_withheld(earlier_name):
                 self._unwanted.append(earlier_name)

@@ -136,7 +136,7 @@ class Reader:
 
     def _in_outage[T](self, item: Item[T], source: Source) -> Result[T] | None:
         hit = self.hits.in_outage(item)
-        if hit and not isinstance(item, RangeItem):
+        if hit and isinstance(item, FileItem):
             source.counters.outage_hits += 1
         return hit
 

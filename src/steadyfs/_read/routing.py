@@ -1,6 +1,7 @@
 """Routing: from a path to its source, its settings and its name in the cache. Remembered for each folder."""
 
 import contextlib
+import enum
 import errno
 import hashlib
 import itertools
@@ -61,6 +62,15 @@ class Route:
     options: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
+class Question(enum.StrEnum):
+    """What is asked about a path. Each is what it adds to the path's name in the cache."""
+
+    OPEN = ""
+    STAT = "\0stat"
+    LSTAT = "\0lstat"
+    LIST = "\0list"
+
+
 @dataclass(slots=True)
 class Target:
     """A file or a folder, with all that is needed to reach it."""
@@ -69,6 +79,10 @@ class Target:
     path: str  # for the source
     cache_name: bytes
     display: str  # as the caller spelled it, without credentials
+    question: Question = Question.OPEN
+
+    def asking(self, question: Question) -> Target:
+        return Target(self.route, self.path, self.cache_name + question.encode(), self.display, question)
 
     def __repr__(self) -> str:
         return f"<{self.display!r}>"  # `path` may hold credentials
@@ -166,11 +180,15 @@ class Router:
         return Target(route, route.base + name, (route.prefix + name).encode(_ENCODING, _ENCODING_ERRORS), display)
 
     def locate_all(self, paths: Iterable[AnyPath]) -> list[Target]:
-        """For hints: a path that is no good is left to fail when it is read, if it ever is."""
+        """For hints, which may end with a question. A path that is no good is left to fail when it is read."""
         targets = []
         for path in paths:
-            try:  # noqa: SIM105 (contextlib.suppress would double the cost)
-                targets.append(self.locate(path))
+            try:
+                if type(path) is str and "\0" in path:
+                    name, _, question = path.partition("\0")
+                    targets.append(self.locate(name).asking(Question(f"\0{question}")))
+                else:
+                    targets.append(self.locate(path))
             except OSError, ValueError, ImportError:
                 pass
         return targets

@@ -88,6 +88,10 @@ class Listing:
             self._packed.append(pickle.dumps([tuple(one) for one in self._loose]))
             self._loose = []
 
+    @property
+    def size_in_memory(self) -> int:
+        return sum(map(len, self._packed)) + 200 * len(self._loose)
+
     def chunks(self) -> Iterator[list[Child]]:
         for packed in self._packed:
             yield [Child(*fields) for fields in pickle.loads(packed)]

@@ -38,6 +38,7 @@ class Source:
         self._identity = identity
         self._job = job
         stats, self.counters = job.join(identity, self.label)
+        self.written_at = stats.written_at
         self.backend = backend(ServerClock(stats.health))
         self.health = Health(stats, clock, timer, self._probe, self.backend.mounting, self._on_return)
         self.pool = Pool(max(1, min(self.backend.width, descriptor_limit() // 4)), clock)
@@ -75,7 +76,11 @@ class Source:
         return fetched
 
     def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
-        return self._run(attempt, self.backend.info, follow, opens=False, needs_slot=self.backend.check_opens)
+        began = self.clock.monotonic()
+        info = self._run(attempt, self.backend.info, follow, opens=False, needs_slot=self.backend.check_opens)
+        if attempt.is_background:
+            self.pool.note_duration(self.clock.monotonic() - began)
+        return info
 
     def listing(self, attempt: Attempt) -> Listing:
         return self._run(attempt, lambda attempt, _: self.backend.listing(attempt), None, opens=True, needs_slot=True)

@@ -12,6 +12,7 @@ import struct
 import sys
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ Place = tuple[int, str]
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVE, _CREATE, _DELETE, _DELETE_SELF, _MOVE_SELF = 2, 4, 8, 192, 256, 512, 1024, 2048
 _CHANGES = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVE | _CREATE | _DELETE | _DELETE_SELF | _MOVE_SELF
+_ANY = "/"  # stands for every name in a folder
 _OVERFLOW = 0x4000
 _EVENT = struct.Struct("iI4xI")  # watch, mask, and the size of the name that follows
 _MOST_WATCHES = 2048  # on folders, and as many on files; the user's other programs draw on the same allowance
@@ -44,6 +46,8 @@ class Writes:
 
     def __init__(self) -> None:
         self.count = 0
+        #: Gets the place of each event, and None when some have been lost.
+        self.on_event: Callable[[Place | None], None] = lambda place: None
         self._lost = 0  # when events were last lost
         self._last: dict[Place, int] = {}
         self._changed_at: dict[Place, float] = {}  # by the clock; leaves out changes of attributes
@@ -143,7 +147,8 @@ class Writes:
             number, mask, size = _EVENT.unpack_from(events, at)
             at += _EVENT.size + size
             name = os.fsdecode(events[at - size : at].rstrip(b"\0")).lower()
-            self._last[number, name] = self.count + 1
+            self._last[number, name] = self._last[number, _ANY] = self.count + 1
+            self.on_event((number, name))
             self.count += 1
             if name and mask & _CHANGES & ~_ATTRIB:
                 self._changed_at[number, name] = time.time()
@@ -152,6 +157,7 @@ class Writes:
 
     def _lose_track(self) -> None:
         self._lost = self.count + 1
+        self.on_event(None)
         self._last, self._changed_at = {}, {}
         self.count += 1
 
@@ -189,6 +195,14 @@ class Watch:
     def add_file(self, path: str) -> None:
         try:
             self._extend((self._writes.place_of_file(path),))
+        except OSError:
+            self.give_up()
+
+    def add_folder(self, path: str) -> None:
+        """For all that is in it."""
+        try:
+            self._extend(self._writes.places_of(os.path.join(path, "any"), self._top)[:-1])
+            self._extend(((self._places[-1][0], _ANY),))
         except OSError:
             self.give_up()
 

@@ -199,13 +199,31 @@ class MountBackend(Backend):
         if is_root and self._table.has_dropped(self._mount):
             with contextlib.suppress(OSError):
                 stat(os.path.join(attempt.path, ""))  # only with a final slash does it bring an automount back
-        found = self._stat(attempt.path, follow)
+        found = self._watched_stat(attempt, follow) if attempt.watch else self._stat(attempt.path, follow)
         if is_root:
             self._require_mount()
         return describe(found)
 
+    def _watched_stat(self, attempt: Attempt, follow: bool) -> os.stat_result:
+        assert attempt.watch
+        path = attempt.path
+        if not self.begin_watch(attempt):
+            return self._stat(path, follow)
+        found = self._stat(path, follow=False)
+        if follow and modes.S_ISLNK(found.st_mode):
+            attempt.watch.follow_symlink(path)
+            found = self._stat(path, follow=True)
+        if modes.S_ISDIR(found.st_mode):  # whose times move with what is in it
+            attempt.watch.add_folder(path)
+            return self._stat(path, follow)
+        if found.st_nlink > 1:  # it may be written under another name
+            attempt.watch.give_up()
+        return found
+
     def listing(self, attempt: Attempt) -> Listing:
         self._unstick(attempt)
+        if attempt.watch and self.begin_watch(attempt):
+            attempt.watch.add_folder(attempt.path)
         items = folders.listing(attempt)
         self._require_mount()  # or this was the empty folder underneath it
         return items
