@@ -5,7 +5,7 @@ SUITE := $(PYTEST) -n 3 --dist loadgroup
 NEWEST ?= python3.15
 
 .PHONY: demo test lint suite suite-without-torch suite-with-torch test-nfs test-windows test-newest test-install
-.PHONY: test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
+.PHONY: test-stacks test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
@@ -43,6 +43,9 @@ test-nfs-automounts: .venv-small/ready
 
 test-nfs-torch: .venv/dev
 	$(call in_guest,.venv,-m torch tests/nfs)
+
+test-stacks: .venv-stacks/ready
+	.venv-stacks/bin/python $(PYTEST) tests/stacks/test_stacks.py
 
 test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE
