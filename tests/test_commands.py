@@ -26,7 +26,8 @@ def test_a_wrong_setting_is_one_line(monkeypatch):
 
 
 def test_with_no_cache_yet_nothing_is_created(cache):
-    assert report("status") == {"cache": {"folder": report("verify")["cache_folder"], "size": 0}, "mounts": []}
+    empty = {"folder": report("verify")["cache_folder"], "size": 0}
+    assert report("status") == {"cache": empty, "mounts": [], "finished_jobs": [], "paths": []}
     assert "empty" in command("status").stdout and "Removed 0" in command("clear").stdout
     assert not cache.exists()
 

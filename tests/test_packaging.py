@@ -12,9 +12,9 @@ from .support import ROOT, encoded, picture, write
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_it_reads_through_a_mount(mount, source, tmp_path, route):
-    def run(*argv):
+    def run(*argv, **options):
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "COVERAGE"))}
-        return subprocess.check_output(argv, text=True, env=environment)
+        return subprocess.check_output(argv, text=True, env=environment, **options)
 
     project, environment = tmp_path / "project", tmp_path / "environment"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
@@ -43,6 +43,10 @@ def test_it_reads_through_a_mount(mount, source, tmp_path, route):
     """
     out = run(environment / "bin/steadyfs", "run", "--root", mount.path, python, "-c", script, mount.path / "a.png")
     assert out.splitlines() == ["None True", "(48, 32) b'PNG'"]
+    launcher = ["env", "PYTHONPATH=.", python, "-c", "print(open(input(), 'rb').raw)"]
+    argv = [environment / "bin/steadyfs", "run", "--root", mount.path, *launcher]
+    assert "<steadyfs file" in run(*argv, input=str(mount.path / "a.png"))
+    assert run(python, "-c", "import sys; print({'steadyfs', 'importlib.util'} & set(sys.modules))") == "set()\n"
     missing = subprocess.run(
         [python, "-c", "import steadyfs; steadyfs.read_bytes('s3://a/b')"], capture_output=True, text=True
     )

@@ -1,11 +1,25 @@
 """Train from NFS and remote mounts without I/O errors, hangs or waiting."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import os
+import sys
 
-from ._base.errors import ConfigError, CorruptImageError, SourceUnavailableError
-from ._files import configure, open, prefetch, read_bytes, stats
-from ._paths import cached_path, local_path
+TYPE_CHECKING = False  # typing takes 5 ms to import
+
+
+def _is_run_command() -> bool:
+    """Whether this process is `steadyfs run`, and is not itself under one."""
+    if sys.argv[1:2] != ["run"] or len(sys.orig_argv) < len(sys.argv) or "STEADYFS_ROOTS" in os.environ:
+        return False
+    program = sys.orig_argv[-len(sys.argv)]  # the script, or the module after -m
+    return os.path.basename(program) in ("steadyfs", "steadyfs.exe")
+
+
+# A program needs these from the start: its workers must inherit its job, and a finaliser may be the first to read.
+if TYPE_CHECKING or not _is_run_command():
+    from ._base.errors import ConfigError, CorruptImageError, SourceUnavailableError
+    from ._files import configure, open, prefetch, read_bytes, stats
+    from ._paths import cached_path, local_path
 
 if TYPE_CHECKING:
     from . import torch as torch
@@ -45,7 +59,7 @@ _ON_FIRST_USE = {
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name == "torch":
             return importlib.import_module(".torch", __name__)
         if name not in _ON_FIRST_USE:

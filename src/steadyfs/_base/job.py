@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import os
+import sys
 import time
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ import psutil
 from xxhash import xxh32_intdigest
 
 from . import mount_stats
+from .history import History, Record
 from .locks import LockFile
 from .mount_stats import Counters, MountStats, Topic
+from .run import Run
 from .shared_file import SharedFile
 from .system import scandir, stat
 
@@ -29,6 +32,14 @@ _DISK_STALLED = mount_stats.MOST_PROCESSES  # a lock's number
 def id_of(job: str) -> int:
     """What stands for a job's name in the cache."""
     return xxh32_intdigest(job.encode())
+
+
+def is_alive(pid: int, started_ns: int) -> bool:
+    """Whether the process that had this pid at that time still runs."""
+    with contextlib.suppress(psutil.Error, ValueError, KeyError):  # at exit, psutil misses its own module
+        process = psutil.Process(pid)
+        return process.create_time() < started_ns / 1e9 + 2 and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 class _File(NamedTuple):
@@ -53,7 +64,8 @@ class Job:
         self.id = id_of(name)
         self.started = int(name.partition("-")[2]) / 1e9
         self._folder = folder
-        #: Holds the topics of the warnings, and the counters of the mounts beyond MOST_MOUNTS.
+        self._history = History(folder)
+        #: Holds the warnings' topics and the counters of the mounts beyond MOST_MOUNTS. Its label is `RUN PROGRAM`.
         self._own = self._open_stats(f"job.{name}")
         self._mounts: dict[str, MountStats] = {}
         self._is_stalled = False
@@ -64,6 +76,7 @@ class Job:
         """The job's record of a mount, and this process's counters for it."""
         if not self._mounts:
             self._own.own_counters()  # their lock shows that the job lives, also from another container
+            self._own.label = self._own.label or _label()
             self.running()
         if mount not in self._mounts:
             if len(self._mounts) >= MOST_MOUNTS:
@@ -115,11 +128,28 @@ class Job:
     def totals(self) -> dict[str, float]:
         return mount_stats.add_up([self._own, *self.mounts_of(self.name).values()])
 
+    def totals_of(self, run: Run) -> dict[str, float]:
+        """Of all its jobs, running or finished."""
+        files = self._files()
+        jobs = {file.job for file in files} - {""}
+        records = {job: self._record(job, files) for job in jobs}
+        # These come second: a job's files are removed only once it has a record.
+        records |= {record.job: record for record in self._history.of_run(run.name)}
+        rows = [record.totals for record in records.values() if record.run == run.name]
+        return {name: sum(row.get(name, 0) for row in rows) for name in mount_stats.add_up([])}
+
+    def finished(self) -> list[Record]:
+        """This user's last jobs, the newest first."""
+        self.running()
+        return self._history.latest()
+
     def running(self) -> set[str]:
-        """The names of this user's running jobs. The files of ended ones are removed."""
+        """The names of this user's running jobs. The files of ended ones give way to a record in the history."""
         files = self._files()
         others = {file.job for file in files} - {"", self.name}
         running = {self.name, *filter(self.is_running, others)}
+        if ended := others - running:
+            self._remember(ended, files)
         mounts = {file.mount for file in files if file.job in running}
         for file in files:
             path = self._path(file.name)
@@ -135,10 +165,8 @@ class Job:
                 return True
             shown_in.unlock(id_of(job))
         pid, _, started = job.partition("-")
-        with contextlib.suppress(psutil.Error, ValueError, KeyError):  # at exit, psutil misses its own module
-            first = psutil.Process(int(pid))
-            if first.create_time() < int(started) / 1e9 + 2 and first.status() != psutil.STATUS_ZOMBIE:
-                return True
+        if pid.isdecimal() and started.isdecimal() and is_alive(int(pid), int(started)):
+            return True
         path = self._path(f"job.{job}")
         with contextlib.suppress(OSError):
             stat(path)  # or opening it would create it
@@ -155,6 +183,17 @@ class Job:
 
     def forget(self, topic: str) -> None:
         self._topic(topic).warned_at = 0
+
+    def _remember(self, ended: set[str], files: list[_File]) -> None:
+        records = [self._record(job, files) for job in ended]
+        for record in sorted(filter(_is_worth_keeping, records), key=lambda record: record.started):
+            self._history.add(record)
+        self._history.trim(_is_going)
+
+    def _record(self, job: str, files: list[_File]) -> Record:
+        run, _, program = self._open_stats(f"job.{job}").label.partition(" ")
+        parts = [self._open_stats(file.name) for file in files if file.job == job] if program else []
+        return Record(job, run, program, mount_stats.add_up(parts))
 
     def _topic(self, name: str) -> Topic:
         topics = self._own.topics
@@ -181,6 +220,31 @@ class Job:
                 with scandir(self._folder) as entries:
                     return [_File.parse(entry.name) for entry in entries if entry.name.startswith(("job.", "slots."))]
         return []
+
+
+def _label() -> str:
+    run = Run.current()
+    return f"{run.name if run else ''} {_program()}"
+
+
+def _program() -> str:
+    """Never taken from the arguments, which may hold secrets."""
+    main = sys.modules.get("__main__")
+    module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix("__main__").rstrip(".")
+    name = module or os.path.basename(getattr(main, "__file__", None) or sys.executable or "python")
+    return name.encode(errors="replace").decode()
+
+
+def _is_worth_keeping(record: Record) -> bool:
+    """A job that only asked about files, as `steadyfs status` does, matters only to its run's last line."""
+    totals = record.totals
+    return bool(totals["hits"] or totals["misses"] or (record.run and any(totals.values())))
+
+
+def _is_going(name: str) -> bool:
+    """A run's watcher outlasts its command, until it has summed up."""
+    run = Run.named(name)
+    return run is not None and any(pid and is_alive(pid, run.started_ns) for pid in (run.pid, run.watcher))
 
 
 def _is_mapped(path: str) -> bool:

@@ -19,7 +19,7 @@ from .text import is_url, printable
 #: What platformdirs raises for a user with no $HOME and no passwd entry, as in many containers.
 NO_HOME = (RuntimeError, KeyError)
 _MOST_BYTES = 1 << 20
-_OTHER_VARIABLES = ("STEADYFS_CONFIG", "STEADYFS_ROOTS", "STEADYFS_RUNTIME_DIR")
+_OTHER_VARIABLES = ("STEADYFS_CONFIG", "STEADYFS_READERS", "STEADYFS_ROOTS", "STEADYFS_RUN", "STEADYFS_RUNTIME_DIR")
 _FLAT_KEYS = (*POLICY, *(f"cache_{key}" for key in CACHE))
 
 

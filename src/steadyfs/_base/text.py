@@ -52,6 +52,13 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
+def counted(number: float, singular: str, plural: str | None = None) -> str:
+    """As in "1 file" and "1,200 files". `plural` is for a noun that does not just add an s."""
+    whole = round(number)
+    noun = singular if whole == 1 else plural or f"{singular}s"
+    return f"{whole:,} {noun}"
+
+
 def span(seconds: float) -> str:
     """A duration as the config file spells it."""
     if seconds == float("inf"):

@@ -118,6 +118,9 @@ class Copies:
         """Whether these bytes have been stored. They are not verified."""
         return all(0 not in sums for _, sums in self._stored_sums(copy, start, end))
 
+    def stored_size(self, copy: Copy) -> int:
+        return sum(min(RANGE, copy.size - start) for start in self._stored_ranges(copy))
+
     def first_stored(self, copy: Copy) -> int | None:
         return next(self._stored_ranges(copy), None)
 

@@ -64,6 +64,10 @@ class Sharing:
         is_worth_asking_first = copy.size > 64 << 20
         return (is_worth_asking_first and self.is_sealed(copy)) or self.has(copy, 0, copy.size)
 
+    def stored_size(self, copy: Copy) -> int:
+        """How many of its bytes are on the disk."""
+        return self._cache.use(lambda store: self._note(store).copies.stored_size(copy)) or 0
+
     def first_stored(self, copy: Copy) -> int:
         """The offset of the first range that the cache has; 0 if it has none."""
         return self._cache.use(lambda store: self._note(store).copies.first_stored(copy)) or 0

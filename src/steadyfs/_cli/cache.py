@@ -14,7 +14,7 @@ from .._cache.store import Store
 from .._read.routing import absolute, is_below, unwrap
 from .._read.walk import glob_matcher
 from .._runtime import current_runtime
-from . import output
+from . import exit_status, output
 from .output import counted
 
 
@@ -46,7 +46,7 @@ def verify(as_json: bool) -> int:
         output.say(f"Sound: {counted(found.entries, 'entry', 'entries')} ({output.size(found.bytes)})")
         damaged = counted(found.damaged, "damaged entry", "damaged entries")
         output.say(f"Dropped: {damaged}, {counted(found.leftovers, 'leftover')}")
-    return output.FAILED if found.damaged else output.OK
+    return exit_status.FAILED if found.damaged else exit_status.OK
 
 
 @click.command(epilog="\b\nExamples:\n  steadyfs clear\n  steadyfs clear /data/old-set s3://bucket/prefix")

@@ -27,7 +27,7 @@ from .._read.routing import Target, absolute, spelled_in_full, unwrap
 from .._runtime import current_runtime
 from .._source.faults import failure
 from .._stream import as_raw_file
-from . import output
+from . import exit_status, output
 from .output import say
 from .status import cache_report
 
@@ -67,7 +67,7 @@ def doctor(path: str, as_json: bool) -> int:
     report["limits"] = {"descriptors": descriptor_limit(), "shared_memory_free": memory}
     report["advice"] = list(_advice(report))
     output.say_json(report) if as_json else _show(report)
-    return output.FAILED if "error" in report["source"] else output.OK
+    return exit_status.FAILED if "error" in report["source"] else exit_status.OK
 
 
 def _settings(defaults: Policy | CacheSettings, table: Table, prefix: str = "") -> Report:

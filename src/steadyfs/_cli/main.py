@@ -1,43 +1,14 @@
-"""The command group, and one line for each mistake."""
+"""Where the command starts."""
 
 import sys
 
-import click
-
-from . import cache, doctor, output, prewarm, run, status
-
-_EXAMPLES = """\b
-Examples:
-  steadyfs prewarm /data/imagenet/train
-  steadyfs run --root /data -- python train.py
-  steadyfs status --watch
-  steadyfs doctor /data/imagenet
-"""
-
-
-@click.group(epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
-@click.version_option(package_name="steadyfs")
-@click.pass_context
-def steadyfs(context: click.Context) -> None:
-    """Read from NFS and remote mounts without I/O errors, hangs or waiting."""
-    if context.invoked_subcommand is None:
-        click.echo(context.get_help())
-
-
-for _command in (prewarm.prewarm, status.status, doctor.doctor, cache.verify, cache.clear, run.run):
-    steadyfs.add_command(_command)
+from . import launch
 
 
 def main() -> None:
-    try:
-        code = steadyfs.main(prog_name="steadyfs", standalone_mode=False, windows_expand_args=False)
-    except click.ClickException as error:
-        output.note(f"steadyfs: {error.format_message()}")
-        code = output.USAGE
-    except (ValueError, ImportError, OSError) as error:
-        output.note(f"steadyfs: {error}")
-        mistake = not isinstance(error, OSError) or isinstance(error, FileNotFoundError | IsADirectoryError)
-        code = output.USAGE if mistake else output.FAILED
-    except click.Abort:
-        code = output.INTERRUPTED
-    sys.exit(code)
+    """Each job waits for `run`, so that does without click, which is slow to import."""
+    if sys.argv[1:2] == ["run"] and (request := launch.parse(sys.argv[2:])):
+        sys.exit(launch.launch(request))
+    from . import group
+
+    sys.exit(group.dispatch())

@@ -17,7 +17,7 @@ from .._files import open as open_file
 from .._prewarm.lists import PathList
 from .._prewarm.report import Report
 from .._read.routing import spelled_in_full
-from . import output
+from . import exit_status, output
 from .output import counted, say
 
 _EXAMPLES = """\b
@@ -78,7 +78,7 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
             raise click.UsageError(f"no file matched{which}{hint}") from None
         except KeyboardInterrupt:
             output.note("Stopped. Run it again to fetch the rest.")
-            return output.INTERRUPTED
+            return exit_status.INTERRUPTED
     if lists and any(map(_NOT_UTF8.search, report.failures)):
         output.note(f"{' or '.join(lists)} has names that are not UTF-8. If a spreadsheet saved it, choose CSV UTF-8.")
     temporary = bool(report.cache_folder and ends_with_job(report.cache_folder))
@@ -86,7 +86,7 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
         output.say_json({**dataclasses.asdict(report), "complete": report.complete, "ends_with_job": temporary})
     else:
         _summarise(report, temporary, options["dry_run"])
-    return output.OK if report.complete else output.FAILED
+    return exit_status.OK if report.complete else exit_status.FAILED
 
 
 def _check_usage(paths: _Several, lists: _Several, roots: _Several, columns: _Several) -> None:

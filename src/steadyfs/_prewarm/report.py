@@ -17,6 +17,8 @@ class Report:
     fetched: int = 0
     fetched_bytes: int = 0
     already_cached: int = 0
+    total_bytes: int = 0  # only in a dry run: of the files that are cached or would be fetched
+    cached_bytes: int = 0  # of those, with the parts of large files
     did_not_fit: int = 0
     not_cacheable: int = 0  # on a local disk or a mount that decrypts, or with use_cache = false
     failed: int = 0

@@ -216,11 +216,18 @@ class Worker:
         self._typical_size = 1
         whole = FileItem(file.target)
         whole.whole_limit = math.inf
-        file.was_cached = self._runtime.reader.hits.is_there(whole)
         if info["type"] == "directory":
             file.error = IsADirectoryError(errno.EISDIR, "")
-        elif not file.was_cached:
-            self._report.fetched_bytes += info["size"] or 0
+            return
+        hits = self._runtime.reader.hits
+        size = info["size"] or 0
+        file.was_cached = hits.is_there(whole)
+        self._report.total_bytes += size
+        if file.was_cached:
+            self._report.cached_bytes += size
+        else:
+            self._report.cached_bytes += min(hits.size_of_part(whole), size)
+            self._report.fetched_bytes += size
 
     def _count_stored(self) -> None:
         is_stalled = self._runtime.cache.is_stalled

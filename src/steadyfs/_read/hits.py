@@ -67,6 +67,12 @@ class Hits:
             return item.copy is not None and self._cache.sharing.has(item.copy, *item.span)
         return self._find(item) is not None
 
+    def size_of_part(self, item: Item[Any]) -> int:
+        """How many bytes the cache has of a file that it keeps as a shared copy, checked or not."""
+        entry = None if item.key is None else self._cache.find(item.key)
+        copy = self._copy_of(item, entry) if entry else None
+        return self._cache.sharing.stored_size(copy) if copy else 0
+
     def _range(self, item: RangeItem) -> Result[Any] | None:
         if item.only_to_store:
             data = b"" if self.is_there(item) else None
