@@ -96,6 +96,7 @@ class Patches:
         self._patch_path_tests()
         self._rebind_globber()
         self._when_imported(_LOADER_MODULE, self._patch_loader)
+        self._when_imported("torchdata.stateful_dataloader.stateful_dataloader", self._patch_stateful_loader)
         self._rebind()
 
     def undo(self) -> None:
@@ -233,6 +234,12 @@ class Patches:
             return new_iterator(loader) if is_supported() else original(loader, *args, **kwargs)
 
         self._set(module.DataLoader, name, get_iterator)
+
+    def _patch_stateful_loader(self, module: Any) -> None:
+        from ..torch._stateful import hooks_for
+
+        for hook in hooks_for(module):
+            self._set(hook.owner, hook.name, hook.method)
 
 
 def _namespaces() -> Iterator[dict[Any, Any]]:

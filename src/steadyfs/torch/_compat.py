@@ -47,7 +47,7 @@ def is_supported() -> bool:
 @functools.cache
 def _first_change() -> str | None:
     for name, parameters in _METHODS.items():
-        if not _takes(_find(name), parameters):
+        if not takes(_find(name), parameters):
             return name
     for name in _PROPERTIES:
         if not inspect.isdatadescriptor(_find(name)):
@@ -66,7 +66,7 @@ def _find(name: str) -> Any:
     return found
 
 
-def _takes(function: Any, expected: list[str]) -> bool:
+def takes(function: Any, expected: list[str]) -> bool:
     try:
         parameters = inspect.signature(function).parameters
     except TypeError, ValueError:

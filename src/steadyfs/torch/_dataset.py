@@ -15,8 +15,8 @@ from .._image import is_bad_data
 from .._read.routing import Target
 from . import _explain
 from ._infer import PathFinder
-from ._preview import BatchRequest, indices_in
 from ._read_ahead import EpochReadAhead
+from ._requests import BatchRequest, indices_in
 
 _MAYBE_CORRUPT = (OSError, SyntaxError, ValueError)
 _DECODING = re.compile(r"PIL\.(Image\.open|(ImageFile|\w+ImagePlugin)\.load)")
@@ -64,7 +64,7 @@ class ReadAheadDataset:
             self._read_ahead = EpochReadAhead(request.epoch, PathFinder(self.dataset))
         elif self._read_ahead.epoch != request.epoch:
             self._read_ahead = EpochReadAhead(request.epoch, self._read_ahead.finder)
-        with self._read_ahead.batch(request.number, request.upcoming):
+        with self._read_ahead.batch(request):
             return self._build(self._read_ahead, request.drawn)
 
     def _build(self, read_ahead: EpochReadAhead, drawn: Any) -> Any:

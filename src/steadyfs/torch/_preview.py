@@ -1,55 +1,24 @@
-"""In the main process: each batch's indices, together with those that the same worker gets next."""
+"""Standing in for a sampler, and peeking at the coming draws of those that are known to allow it."""
 
 import copy
 import itertools
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch.utils import data
 
-from .._base.text import printable
-from .._read.routing import PATH_TYPES, one_or_many
-from .._runtime import current_runtime
-
-#: Samples that each worker knows of beyond its current batch.
-DEPTH = 128
+from ._forecast import Forecast
+from ._requests import BatchRequest, Dealing, Guess, Preview, Requests, indices_in
 
 _COPYABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
-
-
-class UpcomingBatch(NamedTuple):
-    """A batch that a worker is told of, so that it can fetch the files."""
-
-    number: int
-    indices: list[Any]
-    paths: list[list[str]] | None  # each sample's, only if the user gave paths=
-
-
-class BatchRequest(NamedTuple):
-    """What torch carries to a worker in place of a batch's indices."""
-
-    epoch: int
-    number: int
-    drawn: Any  # what the user's sampler gave
-    upcoming: list[UpcomingBatch]  # only those that this worker has not yet been told of
-
-
-def indices_in(drawn: Any, batched: bool) -> list[Any]:
-    """Without automatic batching, a sampler may still give a list of indices."""
-    return list(drawn) if batched or isinstance(drawn, list) else [drawn]
 
 
 class SamplerPreview:
     """Takes the sampler's place inside torch's iterator, and gives a BatchRequest for each of its draws."""
 
-    def __init__(self, sampler: Any, *, batched: bool, workers: int, in_order: bool, paths: Any) -> None:
+    def __init__(self, sampler: Any, dealing: Dealing) -> None:
         self._sampler = sampler
-        self._batched = batched
-        self._workers = max(workers, 1)
-        self._in_order = in_order
-        self._paths = None if paths is None else _as_function(paths)
+        self._dealing = dealing
         self._epoch = 0
 
     def __len__(self) -> int:
@@ -58,68 +27,56 @@ class SamplerPreview:
     def __iter__(self) -> Iterator[BatchRequest]:
         # Not a generator: a sampler's own __iter__ may draw random numbers, and must run exactly when torch's would.
         self._epoch += 1
-        sampler = self._sampler
-        real: Iterator[Any]
-        preview: Iterator[Any]
+        return _Epoch(self._epoch, self._sampler, self._dealing)
+
+
+class _Epoch(Iterator[BatchRequest]):
+    def __init__(self, number: int, sampler: Any, dealing: Dealing) -> None:
+        self._number = number
+        self._dealing = dealing
+        self._requests: Requests | None = None
+        self._real: Iterator[Any]
+        self._peeked: Iterator[Any]
         if getattr(type(sampler), "__iter__", None) is data.BatchSampler.__iter__:
-            peekable = _PeekableSampler(sampler.sampler)
-            real = _in_batches(sampler, peekable)
-            preview = _in_batches(sampler, peekable.preview())
+            self._peekable = _PeekableSampler(sampler.sampler)
+            self._real = _in_batches(sampler, self._peekable)
+            self._peeked = _in_batches(sampler, self._peekable.preview())
         else:
-            peekable = _PeekableSampler(sampler)
-            real = iter(peekable)
-            preview = peekable.preview()
-        return self._requests(self._epoch, real, preview)
+            self._peekable = _PeekableSampler(sampler)
+            self._real = iter(self._peekable)
+            self._peeked = self._peekable.preview()
 
-    def _requests(self, epoch: int, real: Iterator[Any], preview: Iterator[Any]) -> Iterator[BatchRequest]:
-        previewed = (self._upcoming(number, indices_in(drawn, self._batched)) for number, drawn in enumerate(preview))
-        sizes: deque[int] = deque()  # of the batches that are previewed, and not yet drawn
-        samples_ahead = 0
-        unsent: list[list[UpcomingBatch]] = [[] for _ in range(self._workers)]
-        for number, drawn in enumerate(real):
-            if isinstance(drawn, Iterator):
-                drawn = list(drawn)
-            indices = indices_in(drawn, self._batched)
-            while samples_ahead < (len(indices) + DEPTH) * self._workers:
-                batch = next(previewed, None)
-                if batch is None:
-                    break
-                sizes.append(len(batch.indices))
-                samples_ahead += len(batch.indices)
-                unsent[batch.number % self._workers].append(batch)
-            worker = number % self._workers  # torch deals batches to the workers in turn
-            upcoming = unsent[worker]
-            unsent[worker] = []
-            previewed_size = sizes.popleft() if sizes else 0
-            samples_ahead -= previewed_size
-            if previewed_size != len(indices) or not self._in_order:
-                upcoming.insert(0, self._upcoming(number, indices))
-            yield BatchRequest(epoch, number, drawn, upcoming)
+    def __next__(self) -> BatchRequest:
+        try:
+            drawn = next(self._real)
+        except StopIteration:
+            if self._requests:
+                self._requests.close()
+            raise
+        if self._requests is None:
+            self._requests = Requests(self._number, self._dealing, self._choose_preview())
+        return self._requests.make(drawn)
 
-    def _upcoming(self, number: int, indices: list[Any]) -> UpcomingBatch:
-        if self._paths is None:
-            return UpcomingBatch(number, indices, None)
-        return UpcomingBatch(number, indices, [_given_paths(self._paths, index) for index in indices])
+    def _choose_preview(self) -> Preview:
+        if self._peekable.can_peek:
+            return _Peek(self._peeked, self._dealing.batched)
+        return Forecast(self._real, self._dealing)
 
 
-def _as_function(paths: Any) -> Callable[[Any], Any]:
-    """The user's `paths`. A pandas column is read by position."""
-    function: Callable[[Any], Any] = paths if callable(paths) else getattr(paths, "iloc", paths).__getitem__
-    return function
+class _Peek:
+    """A preview that is known to be right."""
 
+    def __init__(self, draws: Iterator[Any], batched: bool) -> None:
+        self._guesses = (Guess(number, indices_in(drawn, batched)) for number, drawn in enumerate(draws))
 
-def _given_paths(paths_of: Callable[[Any], Any], index: Any) -> list[str]:
-    """Labels and gaps are left out. These are only hints, so a bad one ends no run."""
-    try:
-        given = paths_of(index)
-    except LookupError as error:
-        given = error
-    several = one_or_many(given) if isinstance(given, (*PATH_TYPES, Iterable)) else ()
-    paths = [os.fsdecode(file) for file in several if isinstance(file, PATH_TYPES)]
-    if not paths and given is not None and not isinstance(given, list | tuple):
-        message = f"paths= gives no path for index {index}, but {printable(repr(given))[:200]}."
-        current_runtime().job.warn("paths", f"{message} Such samples are not read ahead.")
-    return paths
+    def confirm(self, number: int, indices: list[Any]) -> bool:
+        return True
+
+    def next_guess(self) -> Guess | None:
+        return next(self._guesses, None)
+
+    def close(self) -> None:
+        pass
 
 
 def _in_batches(batch_sampler: Any, indices: Iterable[Any]) -> Iterator[list[Any]]:
@@ -144,7 +101,12 @@ class _PeekableSampler:
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self._preview: Iterator[Any] = iter(())
+        self._preview: Iterator[Any] | None = None
+
+    @property
+    def can_peek(self) -> bool:
+        """It is known only after the first real draw."""
+        return self._preview is not None
 
     def __iter__(self) -> Iterator[Any]:
         real: Iterator[Any] = iter(self._sampler)
@@ -159,7 +121,7 @@ class _PeekableSampler:
 
     def preview(self) -> Iterator[Any]:
         """To be started only after the first real draw."""
-        yield from self._preview
+        yield from self._preview or ()
 
 
 def _is_decided_by_first_draw(sampler: Any) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 
 from .._read.routing import Target
 from .._runtime import current_runtime
+from ._bypass import BypassCheck
 from ._infer import PathFinder
-from ._preview import UpcomingBatch
+from ._requests import BatchRequest, UpcomingBatch
 
 _UNPROVEN = 64  # samples to read ahead on a rule that has not yet been right
 _CHECK_EVERY = 8  # samples between looks at whether a rule also predicts files that are never read
@@ -20,8 +21,8 @@ _NO_RULE = (
     "Tell it: steadyfs.torch.DataLoader(dataset, paths=lambda index: ...)."
 )
 _NO_PREVIEW = (
-    "the loader cannot see past the current batch, so it waits for each batch's files. Drawing early from this sampler "
-    "could change a seeded run. Let its __iter__ end with `return iter(list(...))`, in place of `yield`."
+    "the loader cannot see past the current batch, so it waits for each batch's files. This sampler's draws cannot "
+    "be foreseen. Let its __iter__ end with `return iter(list(...))`, in place of `yield`."
 )
 
 
@@ -35,6 +36,8 @@ class EpochReadAhead:
         self._batches: dict[int, UpcomingBatch] = {}  # by number
         self._hinted: dict[int, list[Target]] = {}  # likewise
         self._unread: set[bytes] = set()  # hinted files, by their names in the cache
+        self._bypass_check = BypassCheck(finder)
+        self._revision = 0
         self._current_batch = 0
         self._samples_done = 0  # of the current batch
         self._paths_are_given = False
@@ -48,24 +51,26 @@ class EpochReadAhead:
         self._runtime.files.read_ahead.drop(self._unread)
 
     @contextlib.contextmanager
-    def batch(self, number: int, upcoming: list[UpcomingBatch]) -> Iterator[None]:
+    def batch(self, request: BatchRequest) -> Iterator[None]:
         """What was read ahead is served only inside this block. Other reads must see a file as it is by then."""
         self._runtime.files.read_ahead.offer(self)
         self._runtime = current_runtime()
         try:
-            self._begin(number, upcoming)
+            self._begin(request)
             yield
         finally:
             self._runtime.files.read_ahead.withhold(self, self._unread)
 
-    def _begin(self, number: int, upcoming: list[UpcomingBatch]) -> None:
-        self._current_batch = number
+    def _begin(self, request: BatchRequest) -> None:
+        self._current_batch = request.number
         self._samples_done = 0
-        finished = [earlier for earlier in self._batches if earlier < number]
-        for earlier in finished:
-            del self._batches[earlier]
-            self._drop(self._hinted.pop(earlier, []))
-        for batch in upcoming:
+        is_revised = request.revision != self._revision
+        self._revision = request.revision
+        outdated = [number for number in self._batches if is_revised or number < request.number]
+        for number in outdated:
+            del self._batches[number]
+            self._drop(self._hinted.pop(number, []))
+        for batch in request.upcoming:
             self._batches[batch.number] = batch
             self._paths_are_given = batch.paths is not None
         if len(self._batches) > 1:
@@ -90,6 +95,7 @@ class EpochReadAhead:
                 result = get(key)
         finally:
             self._samples_done += len(indices)
+        self._bypass_check.note(indices, seen.files)
         if len(seen.files) == 1 == len(indices) and (learns_early or self._is_routine(seen.files[0])):
             return result, [seen.own_files]
         self._learn(indices, seen.files)

@@ -14,7 +14,9 @@ from .._read.routing import AnyPath
 from .._runtime import current_runtime
 from . import _compat, _explain, _spawn
 from ._dataset import BatchWithReplacements, ReadAheadDataset
+from ._given import as_function
 from ._preview import SamplerPreview
+from ._requests import Dealing
 
 _Files = AnyPath | Iterable[AnyPath] | None
 
@@ -79,8 +81,8 @@ def _add_read_ahead(view: _compat.LoaderView, loader: Any, paths: Any, skip_corr
         draws_any_index=covers_dataset and isinstance(loader.dataset, Sized),
     )
     in_order = getattr(loader, "in_order", True)
-    preview = SamplerPreview(sampler, batched=batched, workers=loader.num_workers, in_order=in_order, paths=paths)
-    view.index_directly(dataset, preview)
+    dealing = Dealing(batched=batched, workers=loader.num_workers, in_order=in_order, paths=as_function(paths))
+    view.index_directly(dataset, SamplerPreview(sampler, dealing))
     view.collate_fn = _already_collated
     view.worker_init_fn = partial(_init_worker, loader.worker_init_fn)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from . import arrow_rows, pickled_rows
 from .objects import (
     Step,
     as_scalar,
@@ -97,6 +98,8 @@ def _is_pandas_table(value: Any) -> bool:
 
 
 def _tables_of(value: Any) -> Iterator[Step]:
+    yield from arrow_rows.tables_of(value)
+    yield from pickled_rows.tables_of(value)
     if _is_pandas_table(value):
         # A new frame has no `attrs`, which pandas would copy for each column.
         frame = loaded_class("pandas", "DataFrame")(plain_pandas(value), copy=False)
@@ -132,7 +135,7 @@ def _contents(value: Any) -> Iterable[Any]:
     if is_a(value, list, tuple):
         items = as_sequence(value)
         return items if len(items) <= MOST_FILES else ()
-    if as_sequence(value) is not None or _is_pandas_table(value):
+    if as_sequence(value) is not None or _is_pandas_table(value) or arrow_rows.is_dataset(value):
         return ()
     return attribute_values(value)
 

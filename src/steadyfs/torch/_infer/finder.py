@@ -1,21 +1,21 @@
 """The rules from an index to its files, and when they are fitted, trusted and dropped."""
 
-import bisect
 import contextlib
 import operator
+import os
 import time
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
-from torch.utils import data
-
+from .._given import given_paths
 from .fields import MOST_FILES, Field, Keys, find_tables, look_up, scalars_in
-from .objects import Step, as_key, as_scalar, as_sequence, attribute_values, indexer_of, is_a, own_dict
+from .layers import Layers, gives_paths
+from .objects import as_key
 from .templates import Part, fit_template
 
-_MOST_LAYERS = 16
 _EXAMPLES = 6
 _RECENT_EXAMPLES = 3
+_WRONG_ALLOWED = 4  # guesses, beyond as many as were right
 _EAGER_FITS = 8  # after these, each further one waits for twice as many wrong guesses
 #: Searching may take this many seconds, and this share of the time after them.
 _FIRST_SECONDS = 1.0
@@ -27,25 +27,20 @@ class _Example(NamedTuple):
     path: str
 
 
-class _SubsetIndices(NamedTuple):
-    indices: Any
-    look_up: Step | None
-
-
 class PathFinder:
     """Learns from the files that samples read to predict those of other samples.
 
-    A layer is the data set or one that it wraps, as a Subset does. Rules belong to the innermost layer.
+    Rules belong to the innermost layer. They are sought only for files that no `steadyfs_paths` names.
     """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.has_rules = False
+        self.layers = Layers(dataset)
+        self._given = {id(layer): _GivenRule(layer) for layer in self.layers.all() if gives_paths(layer)}
+        self.has_rules = bool(self._given)
         #: Whether some rule has predicted a file that was then read.
-        self.is_proven = False
+        self.is_proven = bool(self._given)
         self._rules: dict[int, dict[int, _Rule]] = defaultdict(dict)  # by innermost layer, and by order of reading
-        self._inner: dict[int, Any] = {}  # by wrapper
-        self._subsets: dict[int, _SubsetIndices] = {}
         self._unpredicted = 0
         self._began = time.monotonic()
         self._seconds_searched = 0.0
@@ -56,16 +51,22 @@ class PathFinder:
         return self._unpredicted > 2 * _EAGER_FITS
 
     def predict(self, index: Any) -> list[str]:
-        layers, keys = self._unwrap(index)
+        layers, keys = self.layers.unwrap(index)
         rules = self._rules[id(layers[-1])]
-        return [path for rule in rules.values() if (path := rule.path(keys))]
+        paths = [path for rule in rules.values() if (path := rule.path(keys))]
+        given, key = self._given_rule(layers, keys)
+        return list(dict.fromkeys(given.paths(key) + paths)) if given else paths
 
     def observe(self, index: Any, paths: list[str]) -> bool:
         """Check the rules against what a sample read. True if the predictions should be made again."""
-        layers, keys = self._unwrap(index)
+        layers, keys = self.layers.unwrap(index)
         rules = self._rules[id(layers[-1])]
         changed = False
-        expected = set()
+        expected: set[str] = set()
+        given, key = self._given_rule(layers, keys)
+        if given and paths:
+            expected.update(given.paths(key))
+            changed |= given.score(expected, paths)
         for rule in rules.values():
             predicted = rule.path(keys)
             if predicted:
@@ -78,9 +79,17 @@ class PathFinder:
                 changed |= self._search(rules, position, layers, _Example(keys, path))
         if changed:
             fitted = [rule for group in self._rules.values() for rule in group.values() if rule.parts]
-            self.has_rules = bool(fitted)
-            self.is_proven = any(rule.right for rule in fitted)
+            self.has_rules = bool(fitted or self._given)
+            self.is_proven = bool(self._given) or any(rule.right for rule in fitted)
         return changed
+
+    def _given_rule(self, layers: list[Any], keys: Keys) -> tuple[_GivenRule | None, Any]:
+        """That of the outermost layer that has one, and the index as that layer sees it."""
+        if self._given:
+            for layer, key in zip(layers, keys, strict=True):
+                if rule := self._given.get(id(layer)):
+                    return rule, key
+        return None, None
 
     def _search(self, rules: dict[int, _Rule], position: int, layers: list[Any], example: _Example) -> bool:
         """True if there was time to look for a rule, and one was found."""
@@ -93,45 +102,26 @@ class PathFinder:
         self._seconds_searched += time.monotonic() - now
         return found
 
-    def _unwrap(self, index: Any) -> tuple[list[Any], Keys]:
-        dataset: Any = self.dataset
-        layers: list[Any] = []
-        keys = []
-        try:
-            while dataset is not None and len(layers) < _MOST_LAYERS:
-                layers.append(dataset)
-                keys.append(index)
-                dataset, index = self._inside(dataset, index)
-        except Exception:  # for the data set to report
-            pass
-        return layers, tuple(keys)
 
-    def _inside(self, dataset: Any, index: Any) -> tuple[Any, Any]:
-        """The next layer, and the index as it sees it."""
-        if issubclass(type(dataset), data.Subset):
-            own = own_dict(dataset)
-            indices = dict.get(own, "indices")
-            subset = self._subsets.get(id(dataset))
-            if subset is None or subset.indices is not indices:
-                subset = _SubsetIndices(indices, indexer_of(indices))
-                self._subsets[id(dataset)] = subset
-            if subset.look_up:
-                return dict.get(own, "dataset"), subset.look_up(as_scalar(index))
-        elif issubclass(type(dataset), data.ConcatDataset):
-            own = own_dict(dataset)
-            index = as_scalar(index)
-            ends = as_sequence(dict.get(own, "cumulative_sizes"))
-            part = bisect.bisect_right(ends, index, key=as_scalar)
-            start = as_scalar(ends[part - 1]) if part else 0
-            return as_sequence(dict.get(own, "datasets"))[part], index - start
-        return self._wrapped(dataset), index
+class _GivenRule:
+    """A data set's `steadyfs_paths`. It is mostly wrong if a wrapper changes the index, and is then dropped."""
 
-    def _wrapped(self, dataset: Any) -> Any:
-        """The one data set inside a wrapper, which most likely gets the same index."""
-        if id(dataset) not in self._inner:
-            inner = {id(value): value for value in attribute_values(dataset) if is_a(value, data.Dataset)}
-            self._inner[id(dataset)] = inner.popitem()[1] if len(inner) == 1 else None
-        return self._inner[id(dataset)]
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._credit = _WRONG_ALLOWED
+
+    def paths(self, key: Any) -> list[str]:
+        if self._credit < 0:
+            return []
+        return given_paths(lambda index: self._dataset.steadyfs_paths(index), key, "steadyfs_paths")
+
+    def score(self, given: set[str], read: list[str]) -> bool:
+        """True when it is dropped. Only names are compared, since a folder can be spelled in many ways."""
+        if not given:
+            return False
+        names = set(map(os.path.basename, given))
+        self._credit += -1 if names.isdisjoint(map(os.path.basename, read)) else 1
+        return self._credit < 0
 
 
 class _Rule:
@@ -156,7 +146,7 @@ class _Rule:
             self.right += 1
         else:
             self._wrong += 1
-        if self._wrong > 4 + self.right:
+        if self._wrong > _WRONG_ALLOWED + self.right:
             self.parts = []
         return not self.parts or (right and self.right == 1)
 

@@ -41,6 +41,11 @@ def _method(value: Any, name: str) -> Any:
     return next(_members(kind)[name] for kind in _bases(type(value)) if name in _members(kind))
 
 
+def has_attribute(value: Any, name: str) -> bool:
+    """Whether the object or its class defines it. One that `__getattr__` would give does not count."""
+    return any(name in _members(kind) for kind in _bases(type(value))) or name in dict.keys(own_dict(value))
+
+
 def _is_built_in(value: Any, method: str) -> bool:
     return type(_method(value, method)) is types.WrapperDescriptorType
 
@@ -79,7 +84,7 @@ def as_scalar(value: Any) -> Any:
     kind = type(value)
     if kind is str or kind is int:
         return value
-    if kind is pathlib.PosixPath or kind is pathlib.WindowsPath or kind is os.DirEntry:
+    if kind is pathlib.PosixPath or kind is pathlib.WindowsPath or _is_dir_entry(kind):
         return os.fsdecode(value)
     if issubclass(kind, str):
         return str.__str__(value)
@@ -96,6 +101,10 @@ def as_scalar(value: Any) -> Any:
     if issubclass(kind, pathlib.PurePath) and _is_built_in(value, "__getattribute__"):
         return str(pathlib.PurePath(value))
     raise TypeError("neither a text nor a whole number")
+
+
+def _is_dir_entry(kind: type) -> bool:
+    return kind is os.DirEntry or kind is loaded_class("steadyfs._install.stand_ins", "_Entry")
 
 
 def as_key(index: Any) -> Any:
