@@ -11,7 +11,14 @@ from .rigs import daemons, fuse_mount
 from .support import ROOT, flush, new_job
 
 collect_ignore = ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
-TORCH_MODULES = ("test_demo.py", "test_loader.py", "test_path_rules.py", "test_torch_changes.py", "test_trainers.py")
+TORCH_MODULES = (
+    "test_demo.py",
+    "test_loader.py",
+    "test_path_rules.py",
+    "test_samplers.py",
+    "test_torch_changes.py",
+    "test_trainers.py",
+)
 
 
 def pytest_configure():

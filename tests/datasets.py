@@ -31,6 +31,27 @@ class Augmented(data.Dataset):
         return {"image": pixels(self.paths[index]), "noise": noise, "index": index}
 
 
+class Noisy(data.Dataset):
+    """Likewise, but it gives plain values, and counts its samples as a state to be saved."""
+
+    def __init__(self, paths):
+        self.paths = paths
+        self.served = 0
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        self.served += 1
+        return steadyfs.read_bytes(self.paths[index]), torch.rand(1).item() + random.random() + numpy.random.rand()
+
+    def state_dict(self):
+        return {"served": self.served}
+
+    def load_state_dict(self, state):
+        self.served = state["served"]
+
+
 class InBatches(Augmented):
     def __getitems__(self, indices):
         return [{**self[index], "batch": len(indices)} for index in indices]

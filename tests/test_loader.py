@@ -65,6 +65,16 @@ def seeded_run(loader_class, dataset, options, epochs=3):
     return batches, random.random()
 
 
+def exhaust(loader):
+    """A worker's error leaves torch's iterator in a cycle, and collecting that waits 5 s for each worker."""
+    batches = iter(loader)
+    try:
+        list(batches)
+    finally:
+        if loader.num_workers:
+            batches._shutdown_workers()
+
+
 def generator():
     return torch.Generator().manual_seed(1)
 
@@ -132,7 +142,7 @@ def test_torchs_own_loader_finishes_where_image_open_fails(mount, images):
     steady[0]
     mount.set(error_ppm=200_000)
     with pytest.raises(OSError, match="Errno 121"):
-        list(data.DataLoader(plain, 8, num_workers=2))
+        exhaust(data.DataLoader(plain, 8, num_workers=2))
     for _ in range(2):
         torch.testing.assert_close(list(data.DataLoader(steady, 8, num_workers=2)), expected)
 
@@ -219,7 +229,7 @@ def test_mismatched_shapes_name_the_odd_sample(mount, images, workers, local):
     write(images / "0013.png", encoded(picture(size=(9, 6))))
     root = images if local else mount.path
     with pytest.raises(RuntimeError) as raised:
-        list(DataLoader(datasets.Augmented(root, COUNT), 8, num_workers=workers))
+        exhaust(DataLoader(datasets.Augmented(root, COUNT), 8, num_workers=workers))
     assert f"sample 13 ({root}/0013.png) has shape [6, 9, 3] in ['image'], where 7 others have shape [6, 8, 3]" in str(
         raised.value
     )
@@ -312,9 +322,9 @@ def test_skip_corrupt_replaces_whole_samples_up_to_its_limit_each_epoch(mount, i
         assert all(torch.equal(image, datasets.pixels(dataset.paths[index])) for index, image in samples)
         assert len(warned()) == 3 * epoch and "0042.png" in warned()[-1]
     with pytest.raises(steadyfs.CorruptImageError, match=r"skip_corrupt=2.*0042\.png"):
-        list(DataLoader(dataset, skip_corrupt=2, **options))
+        exhaust(DataLoader(dataset, skip_corrupt=2, **options))
     with pytest.raises(steadyfs.CorruptImageError, match=r"0000\.png"):
-        list(DataLoader(dataset, **options))
+        exhaust(DataLoader(dataset, **options))
 
 
 def test_skip_corrupt_at_the_very_start_and_where_nothing_can_stand_in(mount, images):
@@ -385,7 +395,7 @@ def test_an_outage_is_not_skipped_and_keeps_its_type_and_errno(mount, images):
     steadyfs.configure(timeout=0.2, give_up_after=0.5)
     mount.set(error_ppm=1_000_000)
     with pytest.raises(steadyfs.SourceUnavailableError) as raised:
-        list(DataLoader(datasets.Augmented(mount.path, COUNT), 4, num_workers=2, skip_corrupt=COUNT))
+        exhaust(DataLoader(datasets.Augmented(mount.path, COUNT), 4, num_workers=2, skip_corrupt=COUNT))
     assert raised.value.errno == 121
 
 

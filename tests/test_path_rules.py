@@ -355,13 +355,16 @@ def test_a_search_that_finds_nothing_stops_when_its_time_is_up(cached, monkeypat
     assert len(fits) == 2
 
 
-@pytest.mark.parametrize("generator", [False, True])
-def test_a_sampler_that_cannot_be_seen_ahead_is_named_as_the_cause_of_waiting(mount, source, warned, generator):
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_sampler_that_cannot_be_seen_ahead_is_named_as_the_cause_of_waiting(mount, source, warned, writes):
     class Sampler:
         def __iter__(self):
-            return (index for index in range(40)) if generator else iter(range(40))
+            for index in range(40):
+                if writes:
+                    Path("progress").write_text(str(index))
+                yield index
 
     paths = [mount.path / write(source / stem, b"x").name for stem in STEMS]
     mount.set(latency_us=15_000)
     assert len(list(DataLoader(Shaped(N, lambda s, i: s.paths[i], paths=paths), 2, sampler=Sampler()))) == 20
-    assert ["iter(list(" in message for message in warned()] == [True] * generator
+    assert ["iter(list(" in message for message in warned()] == [True] * writes

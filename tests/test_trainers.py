@@ -67,7 +67,7 @@ def with_accelerate():
 
     def run(kind, dataset):
         seeded()
-        loader = accelerator.prepare(kind(dataset, 8, shuffle=True, num_workers=1))
+        loader = accelerator.prepare(kind(dataset, 2, shuffle=True, num_workers=1))
         return [plain(batch) for _ in range(2) for batch in loader]
 
     theirs, ours = run(data.DataLoader, local), run(steadyfs.torch.DataLoader, mounted)

@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import gc
 import os
+import posix
 import random
 import re
 import select
@@ -81,7 +82,7 @@ def _fork(produce: Callable[[], bytes], pipe: int) -> int:
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        pid = os.fork()
+        pid = posix.fork()  # a wrapper of os.fork would be blamed for the warning, past the filter
         if pid == 0:
             gc.disable()  # finalisers are the parent's to run
             random.setstate(random_state)
