@@ -11,8 +11,15 @@ from .rigs import daemons, fuse_mount
 from .support import ROOT, flush, new_job
 
 collect_ignore = ["stacks"] + ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
-TORCH_MODULES = ("test_demo.py", "test_loader.py", "test_path_rules.py", "test_torch_changes.py", "test_trainers.py")
-TORCH_MODULES += ("test_native_readers.py",)
+TORCH_MODULES = (
+    "test_demo.py",
+    "test_loader.py",
+    "test_native_readers.py",
+    "test_path_rules.py",
+    "test_samplers.py",
+    "test_torch_changes.py",
+    "test_trainers.py",
+)
 
 
 def pytest_configure():
