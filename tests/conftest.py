@@ -14,6 +14,7 @@ collect_ignore = ["stacks"] + ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["tes
 TORCH_MODULES = (
     "test_demo.py",
     "test_loader.py",
+    "test_look_ups.py",
     "test_native_readers.py",
     "test_path_rules.py",
     "test_samplers.py",

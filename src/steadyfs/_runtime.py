@@ -50,7 +50,7 @@ class Runtime:
         self.sources = Sources(job, clock, self._timer)
         self.router = Router(config, table, job, self.sources, self.temp_files.unnamed)
         self.reader = Reader(self.router, self.cache, job, clock)
-        self.files = Files(self.reader, self.temp_files, table, clock, self._timer)
+        self.files = Files(self.reader, self.temp_files, table, job, clock, self._timer)
         self.real_files = RealFiles(self.reader, job)
         #: For signal handlers and finalisers that cannot use this one, by what is in their way.
         self.spares: dict[tuple[object, ...], Runtime] = {}

@@ -18,7 +18,7 @@ from .locks import LockFile
 from .mount_stats import Counters, MountStats, Topic
 from .run import Run
 from .shared_file import SharedFile
-from .system import scandir, stat
+from .system import real_open, scandir, stat
 
 log = logging.getLogger("steadyfs")
 
@@ -43,7 +43,7 @@ def is_alive(pid: int, started_ns: int) -> bool:
 
 
 class _File(NamedTuple):
-    """In the shared folder: `job.JOB`, `job.JOB.MOUNT` for each mount that it reads, or `slots.MOUNT`."""
+    """In the shared folder: `job.JOB`, `job.JOB.MOUNT` for each mount that it reads, `told.JOB` or `slots.MOUNT`."""
 
     name: str
     job: str
@@ -181,6 +181,21 @@ class Job:
             record.warned_at = now
             log.warning("steadyfs: %s", message)
 
+    def tell(self, path: str) -> None:
+        """Add to a list that all of the job's processes can read. It raises OSError if there can be none."""
+        if not self._folder:
+            raise FileNotFoundError
+        with real_open(self._path(f"told.{self.name}"), "ab", buffering=0) as file:
+            file.write(os.fsencode(path) + b"\0")
+
+    def told(self, offset: int) -> tuple[list[str], int]:
+        """What has been added since that offset, and the next offset."""
+        with contextlib.suppress(OSError), real_open(self._path(f"told.{self.name}"), "rb", buffering=0) as file:
+            file.seek(offset)
+            *paths, unfinished = file.read().split(b"\0")
+            return list(map(os.fsdecode, paths)), file.tell() - len(unfinished)
+        return [], offset
+
     def forget(self, topic: str) -> None:
         self._topic(topic).warned_at = 0
 
@@ -192,7 +207,8 @@ class Job:
 
     def _record(self, job: str, files: list[_File]) -> Record:
         run, _, program = self._open_stats(f"job.{job}").label.partition(" ")
-        parts = [self._open_stats(file.name) for file in files if file.job == job] if program else []
+        names = [file.name for file in files if file.job == job and file.name.startswith("job.")]
+        parts = [self._open_stats(name) for name in names] if program else []
         return Record(job, run, program, mount_stats.add_up(parts))
 
     def _topic(self, name: str) -> Topic:
@@ -218,7 +234,11 @@ class Job:
         with contextlib.suppress(OSError):
             if self._folder:
                 with scandir(self._folder) as entries:
-                    return [_File.parse(entry.name) for entry in entries if entry.name.startswith(("job.", "slots."))]
+                    return [
+                        _File.parse(entry.name)
+                        for entry in entries
+                        if entry.name.startswith(("job.", "told.", "slots."))
+                    ]
         return []
 
 

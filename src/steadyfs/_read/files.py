@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from .._base import inherited
 from .._base.clock import Clock, Timer
+from .._base.job import Job
 from .._base.mounts import MountTable
 from .._base.system import descriptor_limit
 from .._cache.entry import SMALL
@@ -42,8 +43,10 @@ _WHOLE, _STREAM, _, _FOLLOWED = Use
 
 
 class Files:
-    def __init__(self, reader: Reader, temp_files: TempFiles, table: MountTable, clock: Clock, timer: Timer) -> None:
-        written = Written(reader.writes, timer)
+    def __init__(
+        self, reader: Reader, temp_files: TempFiles, table: MountTable, job: Job, clock: Clock, timer: Timer
+    ) -> None:
+        self.written = written = Written(reader, job, timer)
         self.read_ahead = ReadAhead(reader, written, clock, timer)
         self._reader = reader
         self._temp_files = temp_files

@@ -11,7 +11,7 @@ from .read_ahead import ReadAhead
 from .reader import Reader
 from .routing import Target
 from .scans import PAUSE, Scans
-from .written import FollowItem, Written
+from .written import Written
 
 #: Seconds for which an answer that a scan has got ahead is good. "Not found" is good for no longer than a pause.
 _SCANNED_HOLDS = 2.0
@@ -35,7 +35,7 @@ class Questions:
         self._read_ahead = read_ahead
         self._scans = scans
         self._observers = observers
-        self.written = written
+        self._written = written
         self._last: _Repeatable | None = None
 
     def ask(self, target: Target) -> Any:
@@ -48,11 +48,6 @@ class Questions:
             if isinstance(answer.found, Listing):
                 self._scans.note_listing(target, answer.found)
         return answer.unwrap(target)
-
-    def follow(self, folders: list[str]) -> None:
-        """Those in which a worker's samples have looked names up."""
-        for folder in self._reader.router.locate_all(folders):
-            self._reader.task(FollowItem(folder, self.written), is_background=True).start()
 
     def _repeated(self, target: Target) -> Answer | None:
         last = self._last
@@ -73,5 +68,5 @@ class Questions:
         return answer
 
     def _from_source(self, target: Target, is_in_sample: bool) -> Answer:
-        item = LookUpItem(target, self.written if is_in_sample else None)
+        item = LookUpItem(target, self._written if is_in_sample else None)
         return self._reader.wait(item, self._reader.task(item)).value

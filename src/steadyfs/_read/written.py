@@ -8,13 +8,17 @@ from typing import NamedTuple
 from xxhash import xxh32_intdigest
 
 from .._base.clock import Timer
+from .._base.job import Job
+from .._base.threads import try_thread
 from .._source.attempt import Attempt
 from .._source.source import Source
-from .._source.writes import Place, Writes
+from .._source.writes import Place
 from .items import Item, Result
+from .reader import Reader
 from .routing import Question, Target
 
 _LOOK_EVERY = 0.05
+_LISTEN_FOR = 60.0
 
 
 class _Folder(NamedTuple):
@@ -25,13 +29,16 @@ class _Folder(NamedTuple):
 class Written:
     """Workers end with their epoch, so the loader's own process follows the folders that they tell it of."""
 
-    def __init__(self, writes: Writes, timer: Timer) -> None:
-        self._writes = writes
+    def __init__(self, reader: Reader, job: Job, timer: Timer) -> None:
+        self._reader = reader
+        self._writes = reader.writes
+        self._job = job
         self._folders: dict[int, _Folder] = {}  # by the number of their watch
         self._above: dict[Place, Source] = {}
-        self._untold: list[str] = []
+        self._heard_to = 0
+        self._listen_until = 0.0
         self._looker = timer.every(_LOOK_EVERY, self._look)
-        writes.on_event = self._note
+        self._writes.on_event = self._note
 
     def follow(self, target: Target) -> bool:
         """Before a look-up, on one of the source's threads. False if a write would go unnoticed."""
@@ -54,21 +61,33 @@ class Written:
         folder, name = os.path.split(path)
         return max(times[_slot(folder, name, len(times))], times[_slot(path, "", len(times))])
 
-    def take_new_folders(self) -> list[str]:
-        return [self._untold.pop() for _ in range(len(self._untold))]
+    def listen(self) -> None:
+        """For a while, follow the folders that workers tell of."""
+        self._listen_until = time.monotonic() + _LISTEN_FOR
+        self._looker.start()
 
     def _follow_folder(self, folder: _Folder, top: str) -> None:
         self._writes.keep_watching()
         *above, (number, _) = self._writes.places_of(os.path.join(folder.path, "any"), top)
         if number not in self._folders:
+            if not self._listen_until:
+                self._job.tell(folder.path)
             self._above |= dict.fromkeys(above, folder.source)
             self._folders[number] = folder
-            self._untold.append(folder.path)
             self._looker.start()
 
     def _look(self) -> bool:
         self._writes.catch_up()
-        return True
+        is_listening = time.monotonic() < self._listen_until
+        if is_listening:
+            folders, self._heard_to = self._job.told(self._heard_to)
+            if folders:
+                try_thread(self._follow_told, folders)
+        return is_listening or bool(self._folders)
+
+    def _follow_told(self, folders: list[str]) -> None:
+        for folder in self._reader.router.locate_all(folders):
+            self._reader.task(_FollowItem(folder, self), is_background=True).start()
 
     def _note(self, place: Place | None) -> None:
         """None if events have been lost."""
@@ -81,7 +100,7 @@ class Written:
                 times[_slot(folder.path, name, len(times))] = time.time()
 
 
-class FollowItem(Item[bool]):
+class _FollowItem(Item[bool]):
     """Begin to follow a folder that a worker has told of."""
 
     def __init__(self, folder: Target, written: Written) -> None:

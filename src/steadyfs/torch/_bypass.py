@@ -33,7 +33,7 @@ class BypassCheck:
         """Take in what some samples have read."""
         if self._samples_left <= 0:
             return
-        if any(target.route.source for target in read):
+        if any(target.route.source and not target.question for target in read):
             self._samples_left = 0
             return
         self._samples_left -= len(indices)

@@ -52,7 +52,7 @@ def _sample_names(count: int, indices: list[Any] | None, files: list[list[Target
         return [f"item {at} of the batch" for at in range(count)]
     names = [f"sample {index}" for index in indices]
     for at, targets in enumerate(files or ()):
-        paths = dict.fromkeys(printable(target.display) for target in targets)
+        paths = dict.fromkeys(printable(target.display) for target in targets if not target.question)
         if paths:
             names[at] += f" ({', '.join(paths)})"
     return names

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from .._runtime import current_runtime
 from ._given import given_paths
 
 #: Samples that each worker knows of beyond its current batch.
@@ -81,6 +82,8 @@ class Requests:
         self._unsent: dict[int, list[UpcomingBatch]] = {}  # by worker
 
     def make(self, drawn: Any) -> BatchRequest:
+        if self._dealing.workers:
+            current_runtime().files.written.listen()
         drawn = settled(drawn)
         indices = indices_in(drawn, self._dealing.batched)
         number = next(self._numbers)
