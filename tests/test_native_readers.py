@@ -55,6 +55,7 @@ def files(tmp_path_factory):
     write_video(folder / "a.mp4")
     soundfile.write(folder / "a.flac", numbers[:9000], 8000)
     write_hdf5(folder, numbers)
+    numpy.save(folder / "a.npy", numbers)
     with lmdb.open(str(folder / "db")) as database, database.begin(write=True) as transaction:
         transaction.put(b"key", numbers.tobytes())
     for name in ("a.nii.gz", "a.mhd", "a.nhdr", "b.hdr"):
@@ -118,6 +119,8 @@ READS = {
     "read_file": ("large.png", lambda path: tvio.read_file(path)),
     "read_image": ("a.jpg", lambda path: tvio.read_image(path)),
     "decode_image": ("a.jpg", lambda path: tvio.decode_image(input=Path(path))),
+    "fromfile": ("a.jpg", lambda path: numpy.fromfile(path, "uint8")),
+    "numpy.load": ("a.npy", lambda path: numpy.load(path)),
     "av": ("a.mp4", with_av),
     "soundfile": ("a.flac", with_soundfile),
     "h5py": ("part.h5", with_h5py),

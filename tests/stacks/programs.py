@@ -257,6 +257,7 @@ def mmengine(root, stages):
 
 @program
 def monai(root, stages):
+    vars(torch.jit).setdefault("interface", lambda kind: kind)  # MONAI 1.6 needs it to import, and torch 2.16 has none
     import monai
 
     stages.next()

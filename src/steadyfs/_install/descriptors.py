@@ -11,10 +11,10 @@ from typing import Any
 
 from .open_files import behind, look_at_all
 
-#: By module. `os.stat` is one too.
+#: By module. `os.stat` is one too. `os.dup` is not: numpy reads through a duplicate.
 LOCKS = {"fcntl": ("flock", "lockf", "fcntl", "ioctl"), "os": ("lockf",)}
 OTHERS = (
-    *("fsync", "fdatasync", "fchmod", "fchown", "chmod", "chown", "utime", "dup", "dup2"),
+    *("fsync", "fdatasync", "fchmod", "fchown", "chmod", "chown", "utime"),
     *("fstatvfs", "statvfs", "fpathconf", "getxattr", "setxattr", "listxattr", "removexattr"),
 )
 REMOVALS = ("remove", "unlink", "rename", "replace")
@@ -50,7 +50,7 @@ def _is_posix_lock(function: str, args: tuple[Any, ...]) -> bool:
 
 
 def on_real_file(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """These write, or give the descriptor another number. They are not retried, as a second fsync hides a failure."""
+    """These write. They are not retried, as a second fsync hides a failure."""
     fd = args[0] if args else kwargs.get("fd", kwargs.get("path"))
     is_file_object = getattr(original, "__name__", "") in ("fsync", "fdatasync") and type(fd) is not int
     file = behind(fd) if type(fd) is int or is_file_object else None

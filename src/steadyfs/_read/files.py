@@ -139,13 +139,22 @@ class Files:
                 if target.route.source is None:
                     raise
                 item.aim_at(target)
-        result = self.read_ahead.take(target) if self.read_ahead.is_active else None
-        if result is None:
-            result = self._reader.get(item)
+        result = self._from_read_ahead(target) or self._reader.get(item)
         mount = target.route.mount
         if mount and mount.writable and self._mappings.is_writable(target.path, _inode_of(result)):
             item.bypass_cache = True
             return self._reader.get(item)
+        return result
+
+    def _from_read_ahead(self, target: Target) -> Result[bytes | LargeFile] | None:
+        read_ahead = self.read_ahead
+        result = read_ahead.take(target) if read_ahead.is_active else None
+        if not (inherited.state.roots and target.route.mount):
+            return result
+        if result is None and (result := read_ahead.repeats.take(target.cache_name)) and target.route.source:
+            target.route.source.counters.read_ahead += 1
+        elif result and result.handle is None:
+            read_ahead.repeats.allow(target.cache_name, result)
         return result
 
     def _content(self, item: FileItem, result: Result[bytes | LargeFile]) -> Content:

@@ -1,10 +1,9 @@
 """Where the stand-ins of `install` get their answers."""
 
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._source.backend import Listing
-from .._source.writes import Watch
 from .look_ups import Answer, LookUpItem
 from .observers import Observers
 from .read_ahead import ReadAhead
@@ -15,16 +14,6 @@ from .written import Written
 
 #: Seconds for which an answer that a scan has got ahead is good. "Not found" is good for no longer than a pause.
 _SCANNED_HOLDS = 2.0
-#: A loop may ask each question two or three times in a row, as glob does. One that polls gets the next answer afresh.
-_REPEATS, _REPEAT_WITHIN = 2, 0.02
-
-
-class _Repeatable(NamedTuple):
-    name: bytes
-    answer: Answer
-    watch: Watch | None
-    until: float
-    repeats_left: int
 
 
 class Questions:
@@ -36,35 +25,27 @@ class Questions:
         self._scans = scans
         self._observers = observers
         self._written = written
-        self._last: _Repeatable | None = None
 
     def ask(self, target: Target) -> Any:
         """The `info` or the listing."""
         is_in_sample = bool(self._observers.by_thread) and self._observers.note(target)
-        answer = self._repeated(target)
-        if answer is None:
-            with self._scans.step(target) as is_scanned:
-                answer = self._from_read_ahead(target, is_scanned) or self._from_source(target, is_in_sample)
-            if isinstance(answer.found, Listing):
-                self._scans.note_listing(target, answer.found)
+        if repeated := self._read_ahead.repeats.take(target.cache_name):
+            return repeated.value.unwrap(target)
+        with self._scans.step(target) as is_scanned:
+            answer = self._from_read_ahead(target, is_scanned) or self._from_source(target, is_in_sample)
+        if isinstance(answer.found, Listing):
+            self._scans.note_listing(target, answer.found)
         return answer.unwrap(target)
-
-    def _repeated(self, target: Target) -> Answer | None:
-        last = self._last
-        if last is None or last.name != target.cache_name or not last.repeats_left or time.monotonic() > last.until:
-            return None
-        self._last = last._replace(repeats_left=last.repeats_left - 1)
-        return last.answer if last.watch is None or last.watch.is_quiet() else None
 
     def _from_read_ahead(self, target: Target, is_scanned: bool) -> Answer | None:
         result = self._read_ahead.take_answer(target) if self._read_ahead.is_active else None
-        if result is None or not is_scanned:
-            return result.value if result else None
-        answer, now = result.value, time.monotonic()
-        if now - answer.asked_at > (PAUSE if answer.is_missing else _SCANNED_HOLDS):
+        if result is None:
+            return None
+        answer = result.value
+        if is_scanned and time.monotonic() - answer.asked_at > (PAUSE if answer.is_missing else _SCANNED_HOLDS):
             return None
         if not answer.is_missing:
-            self._last = _Repeatable(target.cache_name, answer, result.watch, now + _REPEAT_WITHIN, _REPEATS)
+            self._read_ahead.repeats.allow(target.cache_name, result)
         return answer
 
     def _from_source(self, target: Target, is_in_sample: bool) -> Answer:

@@ -19,6 +19,7 @@ from .hits import SAMPLE
 from .items import FileItem, Item, LargeFile, Result
 from .look_ups import Answer, LookUpItem
 from .reader import Reader
+from .repeats import Repeats
 from .routing import Question, Target
 from .window import Started, Window
 from .written import Written
@@ -76,6 +77,7 @@ class ReadAhead:
         self._lock = new_lock(self)
         self._window = self._new_window()
         self._expiry = timer.every(1, self._expire)
+        self.repeats = Repeats()
         self._positions = itertools.count()
         self._last_taken = -1  # a position
         self._last_used_at = 0.0
@@ -146,6 +148,7 @@ class ReadAhead:
     def withhold(self, owner: object, names: set[bytes]) -> None:
         """Until `offer`, whoever reads one of these files gets it fresh, and its hint stays."""
         self._withheld[id(owner)] = names
+        self.repeats.clear()
 
     def offer(self, owner: object) -> None:
         self._withheld.pop(id(owner), None)
@@ -233,6 +236,7 @@ class ReadAhead:
         if not self._lock.acquire(blocking=False):  # its holder may be waiting for the cache's disk
             return True
         try:
+            self.repeats.clear()
             self._discard_unwanted()
             idle_for = self._clock.monotonic() - self._last_used_at
             if idle_for > SHELF_LIFE:

@@ -59,7 +59,7 @@ class Written:
         assert target.route.source
         times, path = target.route.source.written_at, target.path.rstrip("/")
         folder, name = os.path.split(path)
-        return max(times[_slot(folder, name, len(times))], times[_slot(path, "", len(times))])
+        return max(min(times[slot] for slot in _slots(*place, len(times))) for place in ((folder, name), (path, "")))
 
     def listen(self) -> None:
         """For a while, follow the folders that workers tell of."""
@@ -97,7 +97,8 @@ class Written:
         elif folder := self._folders.get(place[0]):
             times = folder.source.written_at
             for name in (place[1], ""):
-                times[_slot(folder.path, name, len(times))] = time.time()
+                for slot in _slots(folder.path, name, len(times)):
+                    times[slot] = time.time()
 
 
 class _FollowItem(Item[bool]):
@@ -111,6 +112,6 @@ class _FollowItem(Item[bool]):
         return Result(self._written.follow(self.target))
 
 
-def _slot(folder: str, name: str, count: int) -> int:
-    """Names that share one only make each other wait."""
-    return xxh32_intdigest(os.fsencode(f"{folder}/{name.lower()}")) % count
+def _slots(folder: str, name: str, count: int) -> list[int]:
+    """As in a Bloom filter. A name whose slots all belong to others too only has to wait for the mount."""
+    return [xxh32_intdigest(os.fsencode(f"{folder}/{name.lower()}"), seed) % count for seed in range(3)]
