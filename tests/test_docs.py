@@ -42,7 +42,7 @@ def data(mount, source):
 @pytest.mark.torch
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("code", [block for block in blocks("python") if "LOCAL_RANK" not in block.values[0]])
-def test_python(code, data, source, tmp_path, request):
+def test_python(code, data, mount, source, tmp_path, request):
     """The torchrun recipe is run by test_prewarm.py."""
     for module in re.findall(r"^(?:import|from) (\w+)", code, re.M):
         pytest.importorskip(module)
@@ -57,6 +57,7 @@ def test_python(code, data, source, tmp_path, request):
         request.addfinalizer(lambda: server.__exit__(None, None, None))
         server.put("train/a.jpg", (source / "a.jpg").read_bytes())
         steadyfs.configure(storage_options=server.storage_options)
+    mount.set(error_ppm=50_000 * ("recipes" in request.node.name))
     exec(data(code), {})
     assert steadyfs.stats()["bytes_from_source"] > 0 or code.rstrip().splitlines()[-1].startswith("steadyfs.configure")
 
