@@ -24,9 +24,10 @@ if TYPE_CHECKING or not _is_run_command():
 if TYPE_CHECKING:
     from . import torch as torch
     from ._filesystem import filesystem
-    from ._image import load_image, open_image
+    from ._image import open_image
     from ._install import install, uninstall
     from ._prewarm import prewarm
+    from ._scaled import load_image
 
 __all__ = [
     "ConfigError",
@@ -51,7 +52,7 @@ __all__ = [
 _ON_FIRST_USE = {
     "filesystem": "_filesystem",
     "install": "_install",
-    "load_image": "_image",
+    "load_image": "_scaled",
     "open_image": "_image",
     "prewarm": "_prewarm",
     "uninstall": "_install",

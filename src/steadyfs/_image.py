@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from . import _pixels
 from ._base.errors import CorruptImageError
 from ._base.system import replaced
 from ._base.text import printable
@@ -69,12 +70,8 @@ def _open_any(fp: AnyPath | IO[bytes], mode: str, formats: Formats, is_like_pill
     return _open(_Origin(target, filename, formats, is_like_pillow))
 
 
-def load_image(path: AnyPath | IO[bytes], mode: str | None = "RGB") -> Image.Image:
-    """The decoded image, converted to `mode` unless that is None. Fits `ImageFolder(root, loader=...)`."""
-    image = open_image(path)
-    image.load()
-    # Converting to the same mode would only copy the pixels.
-    return image if mode is None else image._new(image.im) if image.mode == mode else image.convert(mode)
+def open_target(target: Target) -> ImageFile.ImageFile:
+    return _open(_Origin(target, target.display, None, is_like_pillow=False))
 
 
 class _Origin(NamedTuple):
@@ -227,6 +224,8 @@ def _guarded(plugin: type[ImageFile.ImageFile]) -> type[ImageFile.ImageFile]:
 
 
 def _recovering(method: Callable[..., Any]) -> Any:
+    is_load = method.__name__ == "load"
+
     @functools.wraps(method)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         state = self.__dict__.pop("_steadyfs", None)
@@ -239,6 +238,8 @@ def _recovering(method: Callable[..., Any]) -> Any:
             while True:
                 frame = self.tell()
                 try:
+                    if is_load and not drafts and origin.target and origin.target.route.keeps_pixels:
+                        return _pixels.load(self, origin.target, method)
                     return method(self, *args, **kwargs)
                 except _DECODE_ERRORS as error:
                     past_the_end = isinstance(error, EOFError) and method.__name__ == "seek"

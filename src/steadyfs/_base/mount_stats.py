@@ -16,6 +16,7 @@ class Counters(ctypes.Structure):
         ("hits", ctypes.c_double),
         ("misses", ctypes.c_double),
         ("outage_hits", ctypes.c_double),
+        ("pixel_hits", ctypes.c_double),
         ("read_ahead", ctypes.c_double),
         ("bytes_from_cache", ctypes.c_double),
         ("bytes_from_source", ctypes.c_double),

@@ -27,6 +27,7 @@ class Policy:
     revalidate: float = 0  # how long a check holds: 0 is "always", infinity is "never"
     retry_also: frozenset[int] = frozenset()
     use_cache: bool | None = None  # None: for all but local disks and mounts that decrypt
+    keep_pixels: bool = False
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     source: str | None = None  # what is mounted, in place of the mount table's word
 
@@ -162,6 +163,7 @@ POLICY: Parsers = {
     "revalidate": lambda value: _duration(value, always=0, never=math.inf),
     "retry_also": _errnos,
     "use_cache": _switch,
+    "keep_pixels": _switch,
     "source": _label,
     "storage_options": _table,
 }

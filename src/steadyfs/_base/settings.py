@@ -49,6 +49,10 @@ class Settings:
     def for_cache(self) -> CacheSettings:
         return CacheSettings(**{key: setting.value for key, setting in self.cache.items()})
 
+    def may_keep_pixels(self) -> bool:
+        tables = [self.defaults, *self.mounts.values()]
+        return any(table["keep_pixels"].value for table in tables if "keep_pixels" in table)
+
     def can_be_sent_whole(self) -> bool:
         """Whether a worker gets all the storage options."""
         tables = [self.defaults, *self.mounts.values()]

@@ -9,7 +9,7 @@ from .._base.clock import Clock
 from .._base.job import Job, id_of
 from .._base.text import printable
 from . import eviction
-from .entry import NewEntry, short_key
+from .entry import PIXELS, NewEntry, short_key
 from .index import EVICTING
 from .store import Store
 
@@ -27,6 +27,7 @@ class Admission:
         self._clock = clock
         self._long_wait = long_wait
         self._next_eviction = 0.0
+        self._next_look_for_pixels = 0.0
         self._evictions_left = 0
         self._idle_since = 0.0
 
@@ -36,13 +37,34 @@ class Admission:
             if store.is_crowded_out():
                 crowded = f"the disk of {printable(store.folder)} has less than min_free left, so it is not caching."
                 self._job.warn("cache", f"{crowded} Free some space, lower min_free, or set dir under [cache].")
+            if new.kind != PIXELS and self._take_room_from_pixels(store, missing):
+                continue
             idle_since = -math.inf if evict_now else self._right_to_evict(store, _ghost_key(new))
             if idle_since is None:
                 return False
+            if new.kind == PIXELS:  # which never push out what a running job has, however idle
+                idle_since = -math.inf
             if not self._make_room(store, missing, idle_since, patience=30 if evict_now else 1):
                 self._evictions_left = 0
                 return False
         return True
+
+    def _take_room_from_pixels(self, store: Store, missing: int) -> bool:
+        began = self._clock.monotonic()
+        if began < self._next_look_for_pixels or not store.may_have_pixels():
+            return False
+        locks = store.index.file
+        with self._long_wait():
+            if not locks.try_lock(EVICTING):
+                return self._wait_for_other(store, began, patience=5)
+            try:
+                if eviction.evict_pixels(store, missing):
+                    return True
+            finally:
+                locks.unlock(EVICTING)
+        now = self._clock.monotonic()
+        self._next_look_for_pixels = now + 50 * (now - began)
+        return False
 
     def _right_to_evict(self, store: Store, key: int) -> float | None:
         """None, or the time since which a running job must have left a pack idle for it to count as unused.

@@ -10,6 +10,9 @@ from .names import key_of
 
 #: Where an entry's bytes are: in a pack, or in a shared copy. The two numbers between are format 1's.
 WHOLE, COPY = 0, 3
+#: In a pack too, but made of a file by a decoder. It gives way to any file.
+PIXELS = 4
+LARGEST_IN_PACK = 32 << 20
 #: What an entry of a shared copy has for the number of its pack.
 NO_PACK = (1 << 32) - 1
 #: Larger files are kept as shared copies.

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from .._base.job import log
-from .entry import COPY, Entry, NewEntry
+from .entry import COPY, PIXELS, Entry, NewEntry
 from .names import key_of
 from .store import Store
 
@@ -53,6 +53,26 @@ def evict(store: Store, needed: int, running: set[int], idle_since: float) -> bo
     store.remove_packs(unused)
     rest = {pack: start for pack, start in chosen.items() if pack not in unused}
     rewrite(store, rest, lambda entry: entry.job in running and packs[entry.pack].in_use > 0)
+    return True
+
+
+def evict_pixels(store: Store, needed: int) -> bool:
+    """Like `evict`, but only kept pixels go, whoever uses them."""
+    pixels, others = Counter[int](), Counter[int]()
+    for entry in store.index.entries():
+        (pixels if entry.kind == PIXELS else others)[entry.pack] += entry.size + entry.name_size
+    packs = store.packs.stats()
+    worth = [pack for pack in pixels if pack in packs and others[pack] <= _MOSTLY_IN_USE * packs[pack].st_size]
+    chosen, freed = {}, 0
+    for pack in sorted(worth, key=lambda pack: others[pack] / pixels[pack]):
+        if freed >= needed + store.max_size // 32:
+            break
+        chosen[pack] = 0
+        freed += pixels[pack]
+    if freed < needed:
+        return False
+    log.debug("evict %d bytes of pixels", freed)
+    rewrite(store, chosen, lambda entry: entry.kind != PIXELS)
     return True
 
 

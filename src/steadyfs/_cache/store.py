@@ -10,14 +10,13 @@ from .._base.job import Job
 from .._base.options import CacheSettings
 from .copies import Copies
 from .disk import Disk
-from .entry import COPY, NO_PACK, WHOLE, Copy, Entry, NewEntry, Part, checksum_of, short_key
+from .entry import COPY, LARGEST_IN_PACK, NO_PACK, PIXELS, WHOLE, Copy, Entry, NewEntry, Part, checksum_of, short_key
 from .index import BUCKET, Header, Index, power_of_two_within
 from .packs import Packs
 from .trees import DISK_USE, Layout, Trees
 
 #: Errors that say nothing about an entry or the cache's disk.
 NOT_THE_DISKS_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EBADF)
-_LARGEST_ENTRY = 32 << 20
 _WRITTEN_UNDER_LOCK = 128 << 10
 
 
@@ -36,6 +35,8 @@ class Store:
         self.max_size: int = (usage.free + self.size()) // 2 if settings.max_size is None else settings.max_size
         self.min_free = settings.min_free_of(usage.total)
         self.pack_size = min(max(self.max_size // 64, BUCKET), 1 << 30)
+        self._pixels_mark = os.path.join(folder, "has-pixels")
+        self._has_marked_pixels = False
         self._below_min_free = 0
         self._spendable = 0  # bytes that may be written before the disk is looked at again
 
@@ -49,6 +50,19 @@ class Store:
         """Whether other files leave the cache no room at all."""
         return self._below_min_free > 0 and self._below_min_free > self.size()
 
+    def may_have_pixels(self) -> bool:
+        try:
+            self._disk.stat(self._pixels_mark)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def size_of_pixels(self) -> int:
+        if not self.may_have_pixels():
+            return 0
+        packs = self.packs.numbers()
+        return sum(entry.size for entry in self.index.entries() if entry.kind == PIXELS and entry.pack in packs)
+
     def is_there(self) -> bool:
         return self._disk.is_at(self.index.file, self._index_path)
 
@@ -57,7 +71,7 @@ class Store:
         if entry.kind == COPY:
             size = self.copies.packed_size(entry.copy_id)
             return size if checksum_of(key, size, entry.tag, COPY) == entry.checksum else None
-        if entry.size > _LARGEST_ENTRY:
+        if entry.size > LARGEST_IN_PACK:
             return None
         file = self.packs.for_reading(entry.pack)
         data = self._disk.pread(file.number, entry.size, entry.offset)
@@ -85,6 +99,9 @@ class Store:
         size = sum(map(len, parts))
         if not force and (missing := self._missing_on_disk(size)):
             return missing
+        if not self._has_marked_pixels and any(new.kind == PIXELS for new in new_entries):
+            self._disk.open(self._pixels_mark, os.O_WRONLY | os.O_CREAT)
+            self._has_marked_pixels = True
         entries = [new.entry() for new in new_entries]
         with self.index:
             header = self.header()

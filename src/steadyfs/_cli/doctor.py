@@ -27,7 +27,7 @@ from .._read.routing import Target, absolute, spelled_in_full, unwrap
 from .._runtime import current_runtime
 from .._source.faults import failure
 from .._stream import as_raw_file
-from . import exit_status, output
+from . import exit_status, output, pixel_costs
 from .output import say
 from .status import cache_report
 
@@ -136,7 +136,9 @@ def _measure(path: str) -> Iterator[Report]:
     files = select.files_below(spelled_in_full(path), lambda *_: None, enter) if is_folder else [path]
     count = total = 0
     seconds = 0.0
+    names = []
     for file in itertools.islice(files, 200):
+        names.append(file)
         with contextlib.suppress(PermissionError, FileNotFoundError):
             start = time.monotonic()
             with as_raw_file(runtime.files.open(_uncached(metadata.locate(file)))) as raw:
@@ -149,7 +151,9 @@ def _measure(path: str) -> Iterator[Report]:
                     }
             count += 1
         if seconds >= _MEASURE_FOR:
-            return
+            break
+    for found in pixel_costs.measure(_uncached(metadata.locate(name)) for name in names):
+        yield {"pixels": found._asdict()}
 
 
 def _uncached(target: Target) -> Target:
@@ -244,6 +248,8 @@ def _show(report: Report) -> None:
     if "files_read" in source:
         pace = f"{output.size(source['bytes_per_second'])}/s, {source['files_per_second']:,.0f} files/s"
         say(f"  throughput: {pace}, over {output.counted(source['files_read'], 'file')} read one at a time")
+    if pixels := source.get("pixels"):
+        say(f"  {pixel_costs.Costs(**pixels).described(cache.get('room'))}")
     if "retries" in source:
         failed = output.counted(source["retries"], "call")
         say(f"  FAULTS: {failed} failed, the last with {failure(source['last_errno'])}")

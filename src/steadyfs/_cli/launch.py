@@ -18,23 +18,26 @@ _PATIENCE = 1.0  # seconds, for a path that may be on a mount that hangs
 
 
 class Request:
-    def __init__(self, command: list[str], roots: list[str], readers: list[str], is_quiet: bool) -> None:
+    def __init__(
+        self, command: list[str], roots: list[str], readers: list[str], is_quiet: bool, keeps_pixels: bool
+    ) -> None:
         self.command = command
         self.roots = roots
         self.readers = readers
         self.is_quiet = is_quiet
+        self.keeps_pixels = keeps_pixels
 
 
 def parse(arguments: list[str]) -> Request | None:
     """None for a mistake or `--help`."""
     try:
-        options, command = getopt.getopt(arguments, "", ["root=", "reader=", "quiet"])
+        options, command = getopt.getopt(arguments, "", ["root=", "reader=", "quiet", "keep-pixels"])
     except getopt.GetoptError:
         return None
     roots = [value for name, value in options if name == "--root"]
     readers = [value for name, value in options if name == "--reader"]
-    is_quiet = any(name == "--quiet" for name, _ in options)
-    return Request(command, roots, readers, is_quiet) if command else None
+    flags = {name for name, _ in options}
+    return Request(command, roots, readers, "--quiet" in flags, "--keep-pixels" in flags) if command else None
 
 
 def launch(request: Request) -> int:
@@ -63,6 +66,8 @@ def _environment(request: Request) -> dict[str, str]:
     environment = dict(os.environ)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")]))
     environment["STEADYFS_READERS"] = json.dumps(request.readers)
+    if request.keeps_pixels:
+        environment["STEADYFS_KEEP_PIXELS"] = "true"
     if request.roots:
         roots = _given_roots(request.roots)
         config = _config_of_this_folder()

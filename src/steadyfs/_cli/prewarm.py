@@ -17,6 +17,7 @@ from .._files import open as open_file
 from .._prewarm.lists import PathList
 from .._prewarm.report import Report
 from .._read.routing import spelled_in_full
+from .._runtime import current_runtime
 from . import exit_status, output
 from .output import counted, say
 
@@ -58,10 +59,14 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 @click.option("--rate", metavar="SIZE", help="The most bytes a second, such as 50MB.")
 @click.option("--dry-run", is_flag=True, help="Only count what would be fetched.")
 @click.option("--check-images", is_flag=True, help="Also decode each image, and list the corrupt ones.")
+@click.option("--keep-pixels", is_flag=True, help="Also keep each image as Pillow decodes it.")
+@click.option("--size", type=click.IntRange(min=1), help="With that, keep only what load_image gives at this size.")
 @output.json_option
 def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several, as_json: bool, **options: Any) -> int:
     """Fill the cache with folders, files, globs or URLs."""
     _check_usage(paths, lists, roots, columns)
+    if options["size"] and not options["keep_pixels"]:
+        raise click.UsageError("--size goes with --keep-pixels")
     root = roots[0] if roots else None
     with contextlib.ExitStack() as stack:
         readers = []
@@ -86,6 +91,8 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
         output.say_json({**dataclasses.asdict(report), "complete": report.complete, "ends_with_job": temporary})
     else:
         _summarise(report, temporary, options["dry_run"])
+        if options["keep_pixels"] and not current_runtime().settings.may_keep_pixels():
+            say("To use the pixels, set keep_pixels = true, or give --keep-pixels to steadyfs run.")
     return exit_status.OK if report.complete else exit_status.FAILED
 
 

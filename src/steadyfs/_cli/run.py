@@ -19,8 +19,11 @@ Examples:
 @click.option(
     "--reader", "readers", metavar="MODULE.FUNCTION", multiple=True, help="A function that opens files in native code."
 )
+@click.option("--keep-pixels", is_flag=True, help="Cache decoded images too, as keep_pixels = true does.")
 @click.option("--quiet", is_flag=True, help="Leave out the last line, which counts the reads.")
 @click.argument("command", nargs=-1, required=True)
-def run(roots: tuple[str, ...], readers: tuple[str, ...], quiet: bool, command: tuple[str, ...]) -> int:
+def run(
+    roots: tuple[str, ...], readers: tuple[str, ...], keep_pixels: bool, quiet: bool, command: tuple[str, ...]
+) -> int:
     """Run a Python program, unedited, with its reads below the roots going through steadyfs."""
-    return launch.launch(launch.Request(list(command), list(roots), list(readers), quiet))
+    return launch.launch(launch.Request(list(command), list(roots), list(readers), quiet, keep_pixels))

@@ -66,6 +66,7 @@ def cache_report() -> dict[str, Any]:
     room = max(min(store.max_size - size, above_min_free), 0)
     header = store.index.header()
     report = {"folder": folder, "size": size, "large_files_size": header.copies_size if header else 0}
+    report["pixels_size"] = store.size_of_pixels()
     return report | {"max_size": store.max_size, "min_free": store.min_free, "room": room}
 
 
@@ -124,6 +125,8 @@ def _show_cache(cache: dict[str, Any]) -> None:
         output.say(f"  {size} used of max_size {most}; room for {room} more, keeping min_free {floor}")
         if cache["large_files_size"]:
             output.say(f"  {output.size(cache['large_files_size'])} of that is in shared copies of large files")
+        if cache["pixels_size"]:
+            output.say(f"  {output.size(cache['pixels_size'])} of that is kept pixels")
     else:
         output.say("  empty")
 

@@ -18,7 +18,7 @@ from .._base import system
 from .._runtime import current_runtime
 from . import descriptors, in_place
 from .imports import ImportWatcher
-from .native import HOOKS, Hook, hdf5, named_hook
+from .native import HOOKS, Hook, decoders, hdf5, named_hook
 from .originals import home_for
 from .outages import answering, iterating, walking
 from .roots import Roots
@@ -174,9 +174,16 @@ class Patches:
     def _patch_readers(self, readers: list[str]) -> None:
         for hook in HOOKS:
             self._when_imported(hook.module, functools.partial(self._hook, hook))
+        for module in decoders.BUFFER_DECODERS:
+            self._when_imported(module, self._patch_decoders)
         self._when_imported("h5py", self._patch_hdf5_names)
         for name in set(readers) - {hook.full_name for hook in HOOKS}:
             self._hook_below(name, name.partition(".")[0])
+
+    def _patch_decoders(self, module: Any) -> None:
+        names = [name for name in decoders.BUFFER_DECODERS[module.__name__] if hasattr(module, name)]
+        for name in names:
+            self._replace(module, name, functools.partial(decoders.decoding, module.__name__.partition(".")[0]))
 
     def _patch_hdf5_names(self, h5py: Any) -> None:
         if isinstance(original := getattr(getattr(h5py, "File", None), "filename", None), property):

@@ -25,6 +25,8 @@ def prewarm(
     rate: int | str | None = None,
     dry_run: bool = False,
     check_images: bool = False,
+    keep_pixels: bool = False,
+    size: int | None = None,
     progress: Callable[[Report], None] | None = None,
 ) -> Report:
     """Fetch files into the cache. A file that fails is counted in the report; matching nothing is an error.
@@ -38,6 +40,8 @@ def prewarm(
         rate: The most bytes a second, as a number or a size such as "50MB".
         dry_run: Only count what would be fetched.
         check_images: Also decode each image, and report the corrupt ones as failed.
+        keep_pixels: Also keep each image as Pillow decodes it.
+        size: With that, keep only what `load_image(path, size=size)` gives.
         progress: Called with the report so far, from another thread, several times a second.
     """
     try:
@@ -46,9 +50,11 @@ def prewarm(
         raise ValueError(f"rate {printable(repr(rate))}: {error}") from None
     if (jobs is not None and jobs < 1) or per_second == 0:
         raise ValueError("jobs and rate must be above zero")
+    if size is not None and not (keep_pixels and isinstance(size, int) and size > 0):
+        raise ValueError("size must be above zero, and goes with keep_pixels")
     names = map(os.fsdecode, one_or_many(paths))
     patterns = [[given] if isinstance(given, str) else list(given) for given in (include, exclude)]
-    run = Run(Options(jobs, per_second, dry_run, check_images), progress)
+    run = Run(Options(jobs, per_second, dry_run, check_images, keep_pixels, size), progress)
     selection = Selection(patterns[0], patterns[1], os.fsdecode(root or ""), run.failed)
     listed = selection.listed(map(os.fsdecode, one_or_many(files)), run.add_folder)
     run.warm(itertools.chain(selection.named(names), listed), selection.below_listed)

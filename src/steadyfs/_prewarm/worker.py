@@ -21,6 +21,7 @@ from .._source.backend import WHOLE_LIMIT
 from .._source.faults import FileChangedError
 from .._source.source import Source
 from .._source.task import Task
+from .pixels import PixelsItem
 from .report import Report
 
 _MOST_BYTES = 32 << 20
@@ -37,6 +38,8 @@ class Options:
     rate: float | None = None
     dry_run: bool = False
     check_images: bool = False
+    keep_pixels: bool = False
+    size: int | None = None  # of those
 
 
 class Progress(NamedTuple):
@@ -58,6 +61,7 @@ class _File:
     was_cached: bool = True
     is_stored: bool = True
     is_sound_image: bool = False
+    needs_pixels: bool = False
     error: Exception | None = None
     copy: Copy | None = None  # of a file that is fetched by blocks
 
@@ -187,6 +191,9 @@ class Worker:
     def _first_item(self, file: _File) -> Item[Any]:
         if self._options.dry_run:
             return InfoItem(file.target)
+        if self._options.size and _is_image(file.target):
+            return PixelsItem(file.target, self._options.size)
+        file.needs_pixels = self._options.keep_pixels and _is_image(file.target)
         return _ImageItem(file) if self._is_image_to_check(file.target) else FileItem(file.target)
 
     def _count(self, part: _Part, outcome: Result[Any] | Exception) -> None:
@@ -241,7 +248,7 @@ class Worker:
             file.is_stored &= bool(is_stored)
             if isinstance(result.value, LargeFile):
                 self._add_blocks(file, result.value)
-            elif not is_stored and not is_stalled and not self._options.check_images:
+            elif result.value and not is_stored and not is_stalled and not self._options.check_images:
                 self._size_limit = min(self._size_limit, len(result.value))
             elif is_stored and not result.is_hit:
                 self._report.fetched_bytes += len(result.value)
@@ -261,6 +268,10 @@ class Worker:
     def _finish_item(self, file: _File) -> None:
         file.unfinished_items -= 1
         if file.unfinished_items:
+            return
+        if file.needs_pixels and file.is_stored and file.error is None:
+            file.needs_pixels, file.unfinished_items = False, 1
+            self._blocks.append(_Part(file, PixelsItem(file.target, None)))
             return
         if file.copy and file.is_stored and file.error is None:  # so that the job's first mapping need not verify it
             file.is_stored = self._runtime.cache.sharing.seal(file.copy)
@@ -282,17 +293,19 @@ class Worker:
 
     def _check_image(self, target: Target) -> None:
         if self._is_image_to_check(target):
-            from .._image import load_image
+            from .._scaled import load_image
 
             load_image(target.path, None)
 
     def _is_image_to_check(self, target: Target) -> bool:
-        if not self._options.check_images or self._options.dry_run:
-            return False
-        from PIL import Image
+        return self._options.check_images and not self._options.dry_run and _is_image(target)
 
-        kind = Image.registered_extensions().get(os.path.splitext(target.display)[1].lower())
-        return kind in Image.OPEN and kind not in _KNOWN_BUT_NOT_DECODED
+
+def _is_image(target: Target) -> bool:
+    from PIL import Image
+
+    kind = Image.registered_extensions().get(os.path.splitext(target.display)[1].lower())
+    return kind in Image.OPEN and kind not in _KNOWN_BUT_NOT_DECODED
 
 
 def _outcome(task: Task[Result[Any]]) -> Result[Any] | Exception:

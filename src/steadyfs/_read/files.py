@@ -2,14 +2,16 @@
 
 import contextlib
 import enum
+import threading
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .._base import inherited
 from .._base.clock import Clock, Timer
 from .._base.job import Job
 from .._base.mounts import MountTable
 from .._base.system import descriptor_limit
-from .._cache.entry import SMALL
+from .._cache.entry import SMALL, Copy
 from .._cache.temp_files import Need, TempFiles
 from .._source.backend import WHOLE_LIMIT, Version
 from .._source.faults import FileChangedError
@@ -21,6 +23,7 @@ from .live import OpenFileItem
 from .mappings import Mappings
 from .metadata import Metadata
 from .observers import Observation, Observers
+from .pixels import Original, Pixels, ScaledItem
 from .questions import Questions
 from .ranges import InRanges
 from .read_ahead import ReadAhead
@@ -42,12 +45,21 @@ class Use(enum.Enum):
 _WHOLE, _STREAM, _, _FOLLOWED = Use
 
 
+class _Opened(NamedTuple):
+    target: Target
+    size: int
+    data: bytes | None
+    copy: Copy | None
+
+
 class Files:
     def __init__(
         self, reader: Reader, temp_files: TempFiles, table: MountTable, job: Job, clock: Clock, timer: Timer
     ) -> None:
         self.written = written = Written(reader, job, timer)
         self.read_ahead = ReadAhead(reader, written, clock, timer)
+        self.pixels = Pixels(reader, job)
+        self._last_opened = threading.local()  # only where pixels are kept
         self._reader = reader
         self._temp_files = temp_files
         self._table = table
@@ -65,7 +77,34 @@ class Files:
         with (step := self._scans.step(target, may_search=not self._observers.by_thread)):
             content = self._open(target, use)
         step.note_opened(content)
+        if target.route.policy.keep_pixels:
+            self._last_opened.file = _Opened(content.target, content.size, content.in_memory, content.copy)
         return content
+
+    def last_opened_with(self, data: bytes) -> Target | None:
+        """The file that this thread opened last under `install`, if it holds these bytes and its pixels are kept."""
+        file: _Opened | None = getattr(self._last_opened, "file", None)
+        if file is None or file.size != len(data) or not file.target.route.keeps_pixels:
+            return None
+        held = (
+            self._reader.cache.sharing.read(file.copy, 0, file.size) if file.data is None and file.copy else file.data
+        )
+        return file.target if held == data else None
+
+    def scaled(self, target: Target) -> Result[memoryview | Original]:
+        """For a target whose question is that of a scaled image."""
+        if self._observers.by_thread:
+            self._observers.note(target)
+        result = self.read_ahead.take(target) if self.read_ahead.is_active else None
+        result = result or self._reader.get(ScaledItem(target, self._reader))
+        if self._is_mapped_for_writing(target, result):
+            return Result(Original(None, 0))
+        if not isinstance(result.value, Original):
+            self.pixels.count_hit(target)
+            self._reader.count(target, len(result.value), is_hit=True)
+        elif result.value.data is not None:
+            self._reader.count(target, len(result.value.data), is_hit=False)
+        return result
 
     def _open(self, target: Target, use: Use) -> Content:
         item = FileItem(target)
@@ -140,11 +179,15 @@ class Files:
                     raise
                 item.aim_at(target)
         result = self._from_read_ahead(target) or self._reader.get(item)
-        mount = target.route.mount
-        if mount and mount.writable and self._mappings.is_writable(target.path, _inode_of(result)):
+        if self._is_mapped_for_writing(target, result):
             item.bypass_cache = True
             return self._reader.get(item)
         return result
+
+    def _is_mapped_for_writing(self, target: Target, result: Result[Any]) -> bool:
+        mount = target.route.mount
+        inode = result.version.inode if result.version else 0
+        return bool(mount and mount.writable and self._mappings.is_writable(target.path, inode))
 
     def _from_read_ahead(self, target: Target) -> Result[bytes | LargeFile] | None:
         read_ahead = self.read_ahead
@@ -196,7 +239,3 @@ class Files:
             spilled.handle, spilled.watch, spilled.is_bypassed = content.handle, content.watch, content.is_bypassed
             return spilled
         return content
-
-
-def _inode_of(result: Result[bytes | LargeFile]) -> int:
-    return result.version.inode if result.version else 0

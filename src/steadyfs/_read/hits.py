@@ -7,7 +7,7 @@ from .._base.errors import SourceUnavailableError
 from .._base.job import Job
 from .._cache.cache import Cache
 from .._cache.copies import RANGE
-from .._cache.entry import COPY, WHOLE, Copy, Entry
+from .._cache.entry import COPY, PIXELS, WHOLE, Copy, Entry
 from .._source.attempt import Attempt, Cancelled
 from .._source.backend import Checked, Span, Version
 from .._source.source import Source
@@ -90,7 +90,7 @@ class Hits:
         if entry and max(written_at, item.last_write()) > entry.checked:
             self._cache.drop(entry)
             return None
-        if entry is None or entry.kind == WHOLE:
+        if entry is None or entry.kind in (WHOLE, PIXELS):
             return entry
         copy = self._copy_of(item, entry)
         is_enough = copy and (copy.size > item.whole_limit or self._cache.sharing.is_complete(copy))
@@ -120,7 +120,7 @@ class Hits:
         if copy := self._copy_of(item, entry):
             stored = self._cache.sharing.read(copy, span.start, min(span.start + RANGE, copy.size))
             return stored is None or stored[: SAMPLE.end] == sample
-        return (self._cache.load(item.key, entry) or b"")[: SAMPLE.end] == sample
+        return item.beginning_in(self._cache.load(item.key, entry) or b"")[: SAMPLE.end] == sample
 
     def _serve[T](
         self, item: Item[T], entry: Entry, version: Version | None = None, checked_at: float | None = None

@@ -79,6 +79,10 @@ class Item[T](ABC):
         """For an item with a key."""
         raise NotImplementedError
 
+    def beginning_in(self, data: bytes) -> bytes:
+        """What its entry holds of the file's first bytes."""
+        return data
+
     def last_write(self) -> float:
         """An entry that was checked before this time is outdated."""
         return 0

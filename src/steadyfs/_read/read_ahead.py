@@ -18,9 +18,10 @@ from .._source.writes import Watch
 from .hits import SAMPLE
 from .items import FileItem, Item, LargeFile, Result
 from .look_ups import Answer, LookUpItem
+from .pixels import ScaledItem
 from .reader import Reader
 from .repeats import Repeats
-from .routing import Question, Target
+from .routing import LOOK_UPS, Question, Target
 from .window import Started, Window
 from .written import Written
 
@@ -119,7 +120,7 @@ class ReadAhead:
         result.watch = started.task.attempt.watch
         return result if result.is_hit or result.watch is None or result.watch.is_quiet() else None
 
-    def take(self, target: Target) -> Result[bytes | LargeFile] | None:
+    def take(self, target: Target) -> Result[Any] | None:
         """What was read ahead, unless this machine has written the file since. Each result is handed out once."""
         started = self._take(target.cache_name)
         source = target.route.source
@@ -162,6 +163,10 @@ class ReadAhead:
     def _item(self, target: Target, head: int | None, is_guess: bool) -> Item[Any]:
         if target.question is Question.OPEN:
             return _Hint(target, next(self._positions), head)
+        if target.question not in LOOK_UPS:
+            scaled = ScaledItem(target, self._reader)
+            scaled.is_watched = target.route.mount is not None
+            return scaled
         item = LookUpItem(target, None if is_guess else self._written)
         item.is_watched = target.route.mount is not None and target.route.mount.writable
         return item

@@ -61,6 +61,10 @@ class Route:
     table: dict[str, Mount] | None = field(default=None, repr=False, compare=False)
     options: Mapping[str, Any] | None = field(default=None, repr=False)
 
+    @property
+    def keeps_pixels(self) -> bool:
+        return self.policy.keep_pixels and self.cached and self.source is not None
+
 
 class Question(enum.StrEnum):
     """What is asked about a path. Each is what it adds to the path's name in the cache."""
@@ -71,6 +75,9 @@ class Question(enum.StrEnum):
     LIST = "\0list"
 
 
+LOOK_UPS = frozenset([Question.STAT, Question.LSTAT, Question.LIST])
+
+
 @dataclass(slots=True)
 class Target:
     """A file or a folder, with all that is needed to reach it."""
@@ -79,10 +86,14 @@ class Target:
     path: str  # for the source
     cache_name: bytes
     display: str  # as the caller spelled it, without credentials
-    question: Question = Question.OPEN
+    question: str = Question.OPEN  # or that of a scaled image
 
-    def asking(self, question: Question) -> Target:
+    def asking(self, question: str) -> Target:
         return Target(self.route, self.path, self.cache_name + question.encode(), self.display, question)
+
+    def of_file(self) -> Target:
+        """Without the question."""
+        return Target(self.route, self.path, self.cache_name.removesuffix(self.question.encode()), self.display)
 
     def __repr__(self) -> str:
         return f"<{self.display!r}>"  # `path` may hold credentials
@@ -186,7 +197,7 @@ class Router:
             try:
                 if type(path) is str and "\0" in path:
                     name, _, question = path.partition("\0")
-                    targets.append(self.locate(name).asking(Question(f"\0{question}")))
+                    targets.append(self.locate(name).asking(f"\0{question}"))
                 else:
                     targets.append(self.locate(path))
             except OSError, ValueError, ImportError:

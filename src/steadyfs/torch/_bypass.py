@@ -8,7 +8,7 @@ from .._base.text import printable
 from .._base.threads import try_thread
 from .._read.items import FileItem
 from .._read.metadata import Metadata
-from .._read.routing import Target
+from .._read.routing import LOOK_UPS, Target
 from .._runtime import Runtime, current_runtime
 from ._infer import PathFinder, mentioned_paths
 
@@ -33,7 +33,7 @@ class BypassCheck:
         """Take in what some samples have read."""
         if self._samples_left <= 0:
             return
-        if any(target.route.source and not target.question for target in read):
+        if any(target.route.source and target.question not in LOOK_UPS for target in read):
             self._samples_left = 0
             return
         self._samples_left -= len(indices)

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._base.errors import CorruptImageError
 from .._base.text import printable
-from .._read.routing import Target
+from .._read.routing import LOOK_UPS, Target
 
 _MISMATCH = re.compile(r"Sizes of tensors must match|equal size|resize storage|same number of dimensions|same shape")
 _MOST_NAMED = 5
@@ -52,7 +52,7 @@ def _sample_names(count: int, indices: list[Any] | None, files: list[list[Target
         return [f"item {at} of the batch" for at in range(count)]
     names = [f"sample {index}" for index in indices]
     for at, targets in enumerate(files or ()):
-        paths = dict.fromkeys(printable(target.display) for target in targets if not target.question)
+        paths = dict.fromkeys(printable(target.display) for target in targets if target.question not in LOOK_UPS)
         if paths:
             names[at] += f" ({', '.join(paths)})"
     return names

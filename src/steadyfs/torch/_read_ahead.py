@@ -182,7 +182,7 @@ def _per_sample(files: list[Target], samples: int) -> list[list[Target]]:
 def _paths_of(targets: list[Target]) -> list[str]:
     """What would find these files, or ask these questions, again. A file system's own storage options would not."""
     return [
-        target.display + target.question if target.route.mount else target.path
+        (target.display if target.route.mount else target.path) + target.question
         for target in targets
         if target.route.source and not target.route.options
     ]

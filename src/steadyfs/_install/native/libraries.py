@@ -11,7 +11,7 @@ from typing import Any
 from ..._paths import Lease, leased_path
 from ..._read.routing import PATH_TYPES, Target
 from ..._runtime import current_runtime
-from . import hdf5
+from . import decoders, hdf5
 from .calls import Call
 from .hooks import Hook
 
@@ -127,7 +127,7 @@ _LMDB = (
 )
 
 HOOKS = [
-    Hook("cv2", "imread", "filename", _by_content),
+    Hook("cv2", "imread", "filename flags dst", decoders.imread),
     Hook("cv2", "imreadmulti", "filename", _by_content),
     Hook("cv2", "imcount", "filename", _by_content),
     Hook("cv2", "imreadanimation", "filename", _by_content, is_optional=True),

@@ -21,7 +21,7 @@ _PROOF = 3
 class Template(NamedTuple):
     """How a name makes a path."""
 
-    question: Question
+    question: str
     prefix: str
     suffix: str
     by_stem: bool = False

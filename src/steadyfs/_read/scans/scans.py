@@ -37,7 +37,7 @@ class _Place(NamedTuple):
 class _Habit(NamedTuple):
     """How the program has gone through a listing in this scan."""
 
-    question: Question
+    question: str
     suffix: str
     order: Order
 
@@ -169,7 +169,7 @@ class Scans:
                 places.append(_Place(self._begin(names, template, position, order), position))
         return places
 
-    def _in_known_loops(self, question: Question, spellings: set[str]) -> Iterator[_Place]:
+    def _in_known_loops(self, question: str, spellings: set[str]) -> Iterator[_Place]:
         for identity, loop in list(self._loops.items()):
             if loop.template.question is not question:
                 continue
@@ -183,7 +183,7 @@ class Scans:
                 if loop.misses > _MOST_MISSES:
                     self._drop(self._loops.pop(identity).pause())
 
-    def _in_listings(self, question: Question, path: str) -> Iterator[_Start]:
+    def _in_listings(self, question: str, path: str) -> Iterator[_Start]:
         folder = path
         for _ in range(_MOST_LEVELS):
             below, (folder, _, name) = path[len(folder) :], folder.rpartition(os.sep)
@@ -192,7 +192,7 @@ class Scans:
                     yield _Start(listed.names(order), Template(question, folder + os.sep, below), position, order)
                 return
 
-    def _beside_recent(self, question: Question, path: str) -> Iterator[_Start]:
+    def _beside_recent(self, question: str, path: str) -> Iterator[_Start]:
         """A label that is named like its image."""
         if place := self._recent.get(stem_of(path)):
             loop = place.loop
