@@ -39,12 +39,12 @@ def resized(path):
 
 
 def one_round(folder, names, scratch, plain_opener, opener):
-    """The first and a later epoch, and the first as a share of one that keeps no pixels."""
+    """The first and a later epoch, and the first as a share of one that keeps no pixels. Each starts after a sync."""
 
     def ours(keep_pixels, count):
         common.fresh_cache(scratch, keep_pixels=keep_pixels)
         dataset = Images(mount.path, names, "photos", opener)
-        return [epoch(dataset, **OPTIONS) for _ in range(count)]
+        return [os.sync() or epoch(dataset, **OPTIONS) for _ in range(count)]
 
     local = epoch(Images(folder, names, "photos", plain_opener), **OPTIONS)
     with common.Mount(folder, latency_us=2000) as mount:

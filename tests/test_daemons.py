@@ -158,10 +158,7 @@ def test_nor_does_it_through_a_link_from_another_mount(mount, source, tmp_path, 
     assert not any(b"plain text" in path.read_bytes() for path in files_in(cache))
 
 
-@pytest.mark.parametrize("memfd", ["if there is one", "missing"])
-def test_the_descriptor_of_a_decrypted_file_is_never_another_files(source, tmp_path, monkeypatch, memfd):
-    if memfd == "missing":
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+def test_the_descriptor_of_a_decrypted_file_is_never_another_files(source, tmp_path):
     with daemons.gocryptfs(source, tmp_path / "plain") as point:
         with steadyfs.open(write(point / "small", b"old")) as file:
             write(point / "draft", b"new").replace(point / "small")

@@ -113,6 +113,10 @@ class _InMemory(io.BytesIO):
         super().__init__(data)
         self.name = name
 
+    def getbuffer(self) -> memoryview:
+        """Pillow asks for it only for its length. A writable one would be a copy."""
+        return memoryview(self.getvalue())
+
 
 def _name_of(file: IO[bytes]) -> str:
     return str(getattr(file, "name", file))

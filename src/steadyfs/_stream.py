@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from ._cache.temp_files import Need, NoRoomError
+from ._cache.temp_files import NoRoomError
 from ._read import live, real_files
 from ._read.content import Content
 from ._runtime import Runtime, current_runtime
@@ -154,10 +154,8 @@ class Stream(io.RawIOBase):
                 if content.target.route.mount is None:
                     raise OSError(error.errno, error.strerror, content.target.display) from None
                 runtime.real_files.warn_of_no_room(content.target, error)
-        elif content.in_memory is not None and sys.platform == "linux":
-            if real_files.can_make_memory_file():
-                return real_files.memory_file(content.in_memory), True
-            return runtime.temp_files_in_memory().reusable(None, content.chunks, Need()), True
+        elif content.in_memory is not None and real_files.can_make_memory_file():
+            return real_files.memory_file(content.in_memory), True
         if live.ask(runtime.reader, content, OpenFiles.version).tag != content.version.tag:
             raise faults.changed_since_opening(content.target.display)
         return live.own_descriptor(runtime.reader, content), False

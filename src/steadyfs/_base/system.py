@@ -23,6 +23,7 @@ __all__ = [
     "lock_holder",
     "lstat",
     "make_private",
+    "new_memory_file",
     "pread",
     "pread_into",
     "pwrite",
@@ -186,6 +187,17 @@ def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
                 size = 0
     if size:
         _write_group(fd, group, size, offset)
+
+
+def new_memory_file() -> int:
+    """On Linux. Pythons that were built against an old C library, as uv's are, have no `os.memfd_create`."""
+    if sys.platform != "linux":
+        raise NotImplementedError
+    close_on_exec = 1
+    fd: int = libc_with_gil.memfd_create(b"steadyfs", close_on_exec)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _pieces(data: bytes) -> list[memoryview]:

@@ -1,5 +1,6 @@
 """Kept pixels: what a decoder made of a file. An entry is named by the file and a recipe: all else that shapes it."""
 
+import functools
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -64,6 +65,7 @@ class Pixels:
 
     def find(self, target: Target, recipe: str, file: bytes) -> bytes | None:
         """What was made of these very bytes, so it needs no check."""
+        _keep_freed_memory()
         key = names.key_of(_name(target, recipe))
         entry = self._cache.find(key)
         pixels = self._cache.load(key, entry) if entry and entry.tag == _tag(file) else None
@@ -96,6 +98,12 @@ class Pixels:
             return None
         new = NewEntry(names.key_of(name), name, data, tag, kind, self._job.id, checked, self._clock.time())
         return self._cache.put(new, Claim(None, 0), evict_now=self.evicts_now, is_background=True)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc gives back free memory above twice the largest block so far, and each image would then fault it in anew."""
+    bytes(16 << 20)
 
 
 def _name(target: Target, recipe: str) -> bytes:

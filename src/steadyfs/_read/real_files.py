@@ -1,7 +1,6 @@
 """Real files on the local disk for code that needs a descriptor or a path: the shared copy, or else a private one."""
 
 import io
-import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -128,16 +127,14 @@ def need_of(content: Content) -> Need:
 
 
 def can_make_memory_file() -> bool:
-    return hasattr(os, "memfd_create")  # Pythons that were built against an old C library lack it
+    return sys.platform == "linux"
 
 
 def memory_file(data: bytes) -> io.FileIO:
-    if sys.platform == "linux":
-        with system.real_open(os.memfd_create("steadyfs"), "wb") as copy:
-            copy.write(data)
-            copy.flush()
-            return io.FileIO(f"/proc/self/fd/{copy.fileno()}")
-    raise NotImplementedError
+    with system.real_open(system.new_memory_file(), "wb") as copy:
+        copy.write(data)
+        copy.flush()
+        return io.FileIO(f"/proc/self/fd/{copy.fileno()}")
 
 
 def _chunks(content: Content, progress: Progress) -> Iterator[bytes]:
