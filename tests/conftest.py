@@ -13,6 +13,7 @@ from .support import ROOT, flush, new_job
 collect_ignore = ["stacks"] + ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
 TORCH_MODULES = (
     "test_demo.py",
+    "test_distributed.py",
     "test_loader.py",
     "test_look_ups.py",
     "test_native_readers.py",

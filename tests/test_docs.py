@@ -63,7 +63,8 @@ def test_python(code, data, mount, source, tmp_path, request):
 
 
 @pytest.mark.parametrize("script", [block for block in blocks("sh") if "steadyfs " in block.values[0]])
-def test_commands(script, data, tmp_path):
+def test_commands(script, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NODEID", "0"), monkeypatch.setenv("SLURM_NNODES", "1")
     write(tmp_path / "work" / "train.py", data("assert 'steadyfs' in repr(open('/data/a.jpg', 'rb').raw)").encode())
     for line in re.findall(r"^(?:srun .*)?steadyfs (.*)", data(script), re.M):
         command(*(sys.executable if word == "python" else word for word in shlex.split(line)))

@@ -16,6 +16,7 @@ from .._cache.location import ends_with_job
 from .._files import open as open_file
 from .._prewarm.lists import PathList
 from .._prewarm.report import Report
+from .._prewarm.share import Share
 from .._read.routing import spelled_in_full
 from .._runtime import current_runtime
 from . import exit_status, output
@@ -53,6 +54,9 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 @click.option(
     "--column", "columns", metavar="NAME|N", multiple=True, help="The table's column of paths, by title or from 1."
 )
+@click.option(
+    "--share", metavar="NODE/NODES|slurm", help="Only the list's rows that this node owns in DistributedSampler."
+)
 @click.option("--include", metavar="PATTERN", multiple=True, help="Only files whose name or path ends like this.")
 @click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these out.")
 @click.option("--jobs", type=click.IntRange(min=1), help="The most files at once. max_open holds too.")
@@ -67,13 +71,18 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
     _check_usage(paths, lists, roots, columns)
     if options["size"] and not options["keep_pixels"]:
         raise click.UsageError("--size goes with --keep-pixels")
+    share = Share.parse(given) if (given := options.pop("share")) is not None else None
+    if share and (paths or len(lists) != 1):
+        raise click.UsageError(
+            "--share goes with one --from-file, whose rows are in the data set's order, and no paths"
+        )
     root = roots[0] if roots else None
     with contextlib.ExitStack() as stack:
         readers = []
         for name, column in itertools.product(lists, columns or [None]):
             listing = sys.stdin.buffer if name == "-" else stack.enter_context(open_file(name))
             readers.append(PathList(name, root, column, output.note).read(listing))
-        options["files"] = itertools.chain(*readers)
+        options["files"] = itertools.chain(*(map(share.of, readers) if share else readers))
         progress = stack.enter_context(_bar()) if sys.stderr.isatty() else _log()
         try:
             report = _prewarm.prewarm(paths, root=root, progress=progress, **options)

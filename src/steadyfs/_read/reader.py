@@ -143,7 +143,7 @@ class Reader:
     def _new_entry[T](self, item: Item[T], key: int, result: Result[T], asked_at: float) -> NewEntry | None:
         """None if it may not be kept, or the cache has these very bytes already."""
         kept, version = result.keep, result.version
-        if version is None:
+        if version is None or item.target.is_passing:
             return None
         now = self.clock.time()
         if isinstance(kept, Part):

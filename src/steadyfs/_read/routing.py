@@ -87,6 +87,8 @@ class Target:
     cache_name: bytes
     display: str  # as the caller spelled it, without credentials
     question: str = Question.OPEN  # or that of a scaled image
+    #: Another node keeps it, so it is not worth room in this one's cache.
+    is_passing: bool = False
 
     def asking(self, question: str) -> Target:
         return Target(self.route, self.path, self.cache_name + question.encode(), self.display, question)

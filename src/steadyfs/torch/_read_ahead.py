@@ -142,6 +142,7 @@ class EpochReadAhead:
         for number in sorted(self._batches.keys() - self._hinted.keys()):
             samples = self._expected_paths(self._batches[number], most)
             targets = self._runtime.router.locate_all(itertools.chain.from_iterable(samples))
+            self._mark_passing(self._batches[number], targets)
             self._hinted[number] = targets
             self._unread.update(target.cache_name for target in targets if target.route.source)
             self._runtime.files.read_ahead.hint(targets)
@@ -149,6 +150,16 @@ class EpochReadAhead:
                 most -= len(samples)
                 if most <= 0:
                     break
+
+    def _mark_passing(self, batch: UpcomingBatch, targets: list[Target]) -> None:
+        if not batch.passing:
+            return
+        positions = [at for at, index in enumerate(batch.indices) if index in batch.passing]
+        samples = [batch.paths[at] if batch.paths else self.finder.predict(batch.indices[at]) for at in positions]
+        passing = self._runtime.router.locate_all(itertools.chain.from_iterable(samples))
+        names = {target.cache_name for target in passing}
+        for target in targets:
+            target.is_passing = target.cache_name in names
 
     def _expected_paths(self, batch: UpcomingBatch, most: int | None) -> list[list[str]]:
         """For each of a batch's samples that is still to be read."""

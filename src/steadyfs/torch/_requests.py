@@ -17,6 +17,7 @@ class UpcomingBatch(NamedTuple):
     number: int
     indices: list[Any]
     paths: list[list[str]] | None  # each sample's, only if the user gave paths=
+    passing: frozenset[int]  # the indices that another node owns
 
 
 class BatchRequest(NamedTuple):
@@ -55,6 +56,8 @@ class Dealing(NamedTuple):
     workers: int
     in_order: bool
     paths: Callable[[Any], Any] | None = None
+    #: Gives those of some indices whose files are not to be cached.
+    passing: Callable[[list[Any]], frozenset[int]] | None = None
 
 
 def indices_in(drawn: Any, batched: bool) -> list[Any]:
@@ -121,6 +124,6 @@ class Requests:
 
     def _upcoming(self, number: int, indices: list[Any]) -> UpcomingBatch:
         paths_of = self._dealing.paths
-        if paths_of is None:
-            return UpcomingBatch(number, indices, None)
-        return UpcomingBatch(number, indices, [given_paths(paths_of, index, "paths=") for index in indices])
+        paths = None if paths_of is None else [given_paths(paths_of, index, "paths=") for index in indices]
+        passing = self._dealing.passing(indices) if self._dealing.passing else frozenset()
+        return UpcomingBatch(number, indices, paths, passing)

@@ -17,6 +17,7 @@ from ._dataset import BatchWithReplacements, ReadAheadDataset
 from ._given import as_function
 from ._preview import SamplerPreview
 from ._requests import Dealing
+from .distributed import DistributedSampler
 
 _Files = AnyPath | Iterable[AnyPath] | None
 
@@ -82,6 +83,8 @@ def _add_read_ahead(view: _compat.LoaderView, loader: Any, paths: Any, skip_corr
     )
     in_order = getattr(loader, "in_order", True)
     dealing = Dealing(batched=batched, workers=loader.num_workers, in_order=in_order, paths=as_function(paths))
+    if isinstance(innermost, DistributedSampler):
+        dealing = dealing._replace(passing=lambda indices: frozenset(innermost.overflow.intersection(indices)))
     view.index_directly(dataset, SamplerPreview(sampler, dealing))
     view.collate_fn = _already_collated
     view.worker_init_fn = partial(_init_worker, loader.worker_init_fn)
