@@ -307,3 +307,40 @@ def test_a_hook_whose_library_has_changed_steps_aside(cached, monkeypatch, warne
     assert importlib.import_module("pyarrow.feather").read_table is original
     (warning,) = warned()
     assert "parameters have changed" in warning
+
+
+def test_a_second_install_keeps_names_that_were_imported(cached):
+    script = """
+        steadyfs.install(sys.argv[1])
+        from cv2 import imread
+        steadyfs.install(sys.argv[1])
+        imread(sys.argv[1] + "/a.png")
+        print(steadyfs.stats()["misses"])
+    """
+    assert python(script, write(cached / "a.png", encoded(picture())).parent) == "1\n"
+
+
+def test_a_named_reader_that_writes_loses_nothing(cached, monkeypatch):
+    def convert(output):
+        os.write(os.open(output, os.O_WRONLY), b"new")
+
+    library = types.ModuleType("library")
+    library.convert, library.open = convert, lambda path, mode: os.fdopen(os.open(path, os.O_WRONLY), mode)
+    monkeypatch.setitem(sys.modules, "library", library)
+    steadyfs.install(cached, readers=["library.convert", "library.open"])
+    library.convert(write(cached / "a", b"old"))
+    with library.open(write(cached / "b", b"old"), "w") as file:
+        file.write("new")
+    assert (cached / "a").read_bytes() == (cached / "b").read_bytes() == b"new"
+
+
+def test_a_playlist_of_an_unknown_kind_and_a_column_of_file_names(make_mount, files):
+    def observe():
+        names = parquet.read_table(path / "a.parquet", columns=["__filename"])
+        return len(frames(cv2.VideoCapture(str(path / "list.ffcat")))), names[0][0].as_py()
+
+    write(files / "list.ffcat", b"ffconcat version 1.0\nfile a.mp4\n")
+    path = make_mount(files).path
+    expected = observe()
+    steadyfs.install(path)
+    assert observe() == expected and expected[0]

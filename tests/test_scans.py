@@ -1,10 +1,13 @@
 """Under `install`, loops over listings and lists are run ahead of, and get the answers that they get plainly."""
 
+import gc
 import glob
 import os
 import random
+import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -202,3 +205,51 @@ def test_a_walk_sees_what_it_writes_further_on(writable, source):
     for number, name in enumerate(sorted(os.listdir(writable))[:-1]):
         assert os.listdir(writable / name) == ["new"] * bool(number)
         write(writable / f"{number + 1:02d}/new", b"")
+
+
+def test_an_abandoned_loop_ends_beside_one_that_goes_on(mount, source, scanning):
+    others = [mount.path / name for name in make_files(source, 40, 1, prefix="other/")]
+    name = scanning(mount.path)
+    write(source / name, b"longer")
+    for path in others:
+        path.read_bytes(), time.sleep(0.01)
+    assert steadyfs.read_bytes(mount.path / name) == b"longer"
+
+
+def test_a_write_through_a_new_hard_link_is_seen(writable, scanning):
+    name = scanning(writable)
+    os.link(writable / name, writable / "link")
+    write(writable / "link", b"longer")
+    assert (writable / name).read_bytes() == b"longer"
+
+
+def test_no_guess_opens_a_pipe(writable, source):
+    make_files(source, 20, 1)
+    os.mkfifo(source / "0010a.bin")
+    with subprocess.Popen(["sh", "-c", f"echo message > {writable}/0010a.bin"]):
+        steadyfs.install(writable)
+        for name in sorted(os.listdir(writable))[:10]:
+            (writable / name).read_bytes()
+        time.sleep(0.3)
+        (writable / "0000.bin").read_bytes()  # which discards the guesses
+        gc.collect()
+        pipe = os.open(writable / "0010a.bin", os.O_RDONLY | os.O_NONBLOCK)
+        time.sleep(0.2)
+        assert os.read(pipe, 99) == b"message\n"
+        os.close(pipe)
+
+
+def test_a_list_that_the_program_has_dropped_is_freed(mount, source):
+    def loop():
+        rows = [(str(mount.path / name), Payload()) for name in make_files(source, 8, 1)]
+        for path, _ in rows:
+            Path(path).read_bytes()
+        return weakref.ref(rows[0][1])
+
+    class Payload:
+        pass
+
+    steadyfs.install(mount.path)
+    payload = loop()
+    assert steadyfs.stats()["read_ahead"]
+    until(lambda: payload() is None)

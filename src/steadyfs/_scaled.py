@@ -3,6 +3,7 @@
 import contextlib
 import io
 import marshal
+import numbers
 from typing import IO, Any
 
 from PIL import Image, ImageFile
@@ -25,16 +26,17 @@ def load_image(path: AnyPath | IO[bytes], mode: str | None = "RGB", size: int | 
     """
     if size is None:
         return _in_mode(open_image(path), mode)
-    check_size(size)
+    size = _checked(size)
     target = current_runtime().router.locate(path) if isinstance(path, PATH_TYPES) else None
     if target is None or not target.route.keeps_pixels:
         return _scaled(open_image(path), mode, size)
     return load_scaled(target, mode, size)[0]
 
 
-def check_size(size: object) -> None:
-    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+def _checked(size: Any) -> int:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
         raise ValueError(f"size is the most pixels on an image's shorter side, such as 256, not {size!r}")
+    return int(size)
 
 
 def load_scaled(file: Target, mode: str | None, size: int) -> tuple[Image.Image, Add | bool | None]:

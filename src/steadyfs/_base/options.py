@@ -27,9 +27,9 @@ class Policy:
     revalidate: float = 0  # how long a check holds: 0 is "always", infinity is "never"
     retry_also: frozenset[int] = frozenset()
     use_cache: bool | None = None  # None: for all but local disks and mounts that decrypt
-    keep_pixels: bool = False
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     source: str | None = None  # what is mounted, in place of the mount table's word
+    keep_pixels: bool = False
 
 
 @dataclass(frozen=True)

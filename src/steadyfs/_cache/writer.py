@@ -191,9 +191,10 @@ class Writer:
     def _write_some(self) -> None:
         with self._one_at_a_time:
             with self._lock:
-                changes = list(itertools.islice(self._queue, _MOST_AT_ONCE))
-            for _, group in itertools.groupby(changes, _batch_of):
-                alike = list(group)
+                first = itertools.islice(self._queue, _MOST_AT_ONCE)
+                groups = deque(list(group) for _, group in itertools.groupby(first, _batch_of))
+            while groups:
+                alike = groups.popleft()  # so that its bytes are freed as it leaves the queue
                 try:
                     self._apply(partial(self._make, alike))
                 finally:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .._runtime import existing_runtime, is_own_call
 from .open_files import behind, look_at_all
 
 #: By module. `os.stat` is one too. `os.dup` is not: numpy reads through a duplicate.
@@ -26,6 +27,14 @@ locked_paths: set[str] = set()
 def removing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     look_at_all()
     return original(*args, **kwargs)
+
+
+def linking(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """No watch on a file's folder tells of its new name, or of what is written under that."""
+    result = original(*args, **kwargs)
+    if not is_own_call() and (runtime := existing_runtime()):
+        runtime.reader.writes.doubt_all()
+    return result
 
 
 def fstat(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -44,6 +44,9 @@ class ImportWatcher:
         execute = loader.exec_module
 
         def execute_and_act(module: Any) -> None:
+            if module.__name__ != name:  # one loader serves all of a zip file's modules
+                execute(module)
+                return
             vars(loader).pop("exec_module", None)
             actions = self._actions.pop(name, [])  # first, as cv2 imports its own name again
             try:

@@ -10,6 +10,7 @@ import os
 import pathlib
 import stat as modes
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -46,6 +47,9 @@ _INFO_TESTS = ("exists", "is_dir", "is_file", "is_symlink")
 _LEFT_ALONE = ("posix", "nt", "_io", "steadyfs")
 # shutil looks functions up in these to learn what they support.
 _CAPABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids)
+
+#: What each hook stands in for, by its id. A module may still have one that an earlier install has made.
+_hooked: dict[int, Any] = {}
 
 
 class _StandIn(functools.partial[Any]):
@@ -153,6 +157,7 @@ class Patches:
     def _patch_descriptor_calls(self) -> None:
         self._replace(os, "fstat", descriptors.fstat)
         self._wrap(os, descriptors.OTHERS, descriptors.on_real_file)
+        self._wrap(os, ["link"], descriptors.linking)
         self._wrap(os, descriptors.REMOVALS, descriptors.removing)
         for module, names in descriptors.LOCKS.items():
             with contextlib.suppress(ImportError):  # Windows
@@ -213,12 +218,14 @@ class Patches:
             return
         if not isinstance(owner, type):
             self._stand_ins[id(original)] = stand_in
+            _hooked[id(stand_in)] = original
+            weakref.finalize(stand_in, _hooked.pop, id(stand_in)).atexit = False
 
     def _rebind(self, package: str = "") -> None:
         """Modules keep these functions under names of their own, as tarfile, bz2 and `from os import stat` do."""
         for namespace in _namespaces(package):
             for name, value in list(namespace.items()):
-                original = vars(value)["__wrapped__"] if type(value) is _StandIn else value  # an earlier install's
+                original = vars(value)["__wrapped__"] if type(value) is _StandIn else _hooked.get(id(value), value)
                 stand_in = self._stand_ins.get(id(original), value)
                 if stand_in is not value:
                     self._rebound.append(_Rebound(namespace, name, original, stand_in))

@@ -19,8 +19,12 @@ class PixelsItem(Item[bytes]):
 
     def fetch(self, source: Source, attempt: Attempt) -> Result[bytes]:
         from .._pixels import keep_pixels_of
-        from .._scaled import load_scaled
+        from .._scaled import load_image, load_scaled
 
         current_runtime().files.pixels.evicts_now = True
-        write = load_scaled(self.target, "RGB", self._size)[1] if self._size else keep_pixels_of(self.target)
+        try:
+            write = load_scaled(self.target, "RGB", self._size)[1] if self._size else keep_pixels_of(self.target)
+        except Exception:
+            load_image(self.target.path)  # which raises the error that explains it
+            raise
         return Result(b"", is_hit=write is True, write=write if isinstance(write, Add) else bool(write))

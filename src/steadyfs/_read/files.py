@@ -33,6 +33,7 @@ from .scans import Scans
 from .written import Written
 
 RESTARTS = 4
+_NO_STEP = contextlib.nullcontext()
 
 
 class Use(enum.Enum):
@@ -65,7 +66,7 @@ class Files:
         self._table = table
         self._mappings = Mappings(table)
         self._observers = Observers()
-        self._scans = Scans(reader.router, self.read_ahead, clock)
+        self._scans = Scans(reader.router, self.read_ahead, clock, timer)
         self.questions = Questions(reader, self.read_ahead, self._scans, self._observers, written)
 
     def observe(self, on_first_read: Callable[[Target], None] | None = None) -> Observation:
@@ -133,7 +134,8 @@ class Files:
         restarts = 0
         while True:
             item = FileItem(target)
-            found = self._get(item)
+            with self._scans.step(target) if inherited.state.roots else _NO_STEP:
+                found = self._get(item)
             if isinstance(found, Result) and isinstance(found.value, bytes):  # wrapping them would slow a hit down
                 self._reader.count(target, len(found.value), found.is_hit)
                 return found.value

@@ -82,6 +82,11 @@ class Writes:
             return 0
         return max(self._changed_at.get(place, 0) for place in (*watched.places, (watched.number, name.lower())))
 
+    def doubt_all(self) -> None:
+        """No watch that has begun is quiet any more."""
+        self.count += 1
+        self._lost = self.count
+
     def keep_watching(self) -> None:
         self._is_needed_for_good = True
 

@@ -47,7 +47,8 @@ class DistributedSampler(data.DistributedSampler[int]):
             pieces.append(order[full:].reshape(1, -1))
         mine = numpy.concatenate([order[:0], *map(self._deal, pieces)])
         self.overflow = set(mine[self._owners(mine) != self._node].tolist())
-        return iter(mine.tolist())
+        indices: list[int] = mine.tolist()
+        return iter(indices)
 
     def own_indices(self) -> list[int]:
         """Those that this node owns, as for prewarming them."""

@@ -1,9 +1,11 @@
 """One call of a native reader with a path below a root, and the ways of serving it."""
 
 import contextlib
+import dataclasses
 import os
+import re
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,16 +21,18 @@ from ..._source import faults
 from ..._stream import Stream
 
 _TRIES = 5  # for a library's own error, where the mount's faults may hide it
+_WRITE_MODE = re.compile(r"[wax][bt+-]*|r[bt]?\+[bt]?|rw|write|append")
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class Call:
     name: str  # of the function, for messages
     #: As the program gave it: one path, or a list of them.
     given: Any
     #: One for each path.
     targets: list[Target]
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # those whose names are known
+    values: tuple[Any, ...]  # of all arguments
     #: Calls the library's function with something else in place of `given`.
     read: Callable[[Any], Any]
 
@@ -45,6 +49,25 @@ class Call:
 
     def on_copy(self, lease: Lease = Lease.FILE) -> Any:
         return self.on_lease(lambda target: leased_path(target, lease))
+
+    def on_copy_unless_it_writes(self) -> Any:
+        """For a function of which nothing is known."""
+        if any(isinstance(value, str) and _WRITE_MODE.fullmatch(value) for value in self.values):
+            return self.plainly()
+        return self.failing_if(_is_changed_by).on_copy(Lease.FILE_OR_FOLDER)
+
+    def failing_if(self, has_failed: Callable[[Callable[[], Any], Any], bool]) -> Call:
+        """For a function that does not raise where a copy will not do. `has_failed` makes the call, given the path."""
+
+        def read(path: Any) -> Any:
+            if path is self.given:
+                return self.read(path)
+            results = []
+            if has_failed(lambda: results.append(self.read(path)), path):
+                raise RuntimeError(f"{self.name} cannot use a copy of {printable(self.target.display)}")
+            return results[0]
+
+        return dataclasses.replace(self, read=read)
 
     def on_copies_of(self, neighbours: Sequence[str]) -> Any:
         """For a file that needs others from its folder beside it."""
@@ -81,7 +104,7 @@ class Call:
                     raise
         result = self._own_answer()
         if was_there:
-            self._warn("it cannot read a copy, perhaps because the file names others")
+            self._warn("it cannot read a copy, perhaps because it writes, or the file names others")
         return result
 
     def _own_answer(self) -> Any:
@@ -97,6 +120,19 @@ class Call:
     def _warn(self, why: str) -> None:
         what = f"{self.name} reads {printable(self.target.display)} straight from its mount"
         current_runtime().job.warn(f"unprotected {self.name}", f"{what}, with no retries or cache: {why}.")
+
+
+def _is_changed_by(call: Callable[[], Any], paths: Any) -> bool:
+    def states() -> list[tuple[int, int]]:
+        found = map(os.stat, paths if isinstance(paths, list) else [paths])
+        return [(one.st_size, one.st_mtime_ns) for one in found]
+
+    for path in paths if isinstance(paths, list) else [paths]:
+        if time.time() - os.stat(path).st_mtime < 1 and os.path.isfile(path):  # or a write might not move its time
+            os.utime(path, (0, 0))
+    before = states()
+    call()
+    return states() != before
 
 
 @contextlib.contextmanager

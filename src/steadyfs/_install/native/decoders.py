@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..._base.errors import SourceUnavailableError
 from ..._paths import Lease
 from ..._read.real_files import can_make_memory_file, memory_file
 from ..._read.routing import PATH_TYPES, Target
@@ -28,7 +29,9 @@ def imread(call: Call) -> Any:
     try:
         with contextlib.closing(current_runtime().files.open(call.target)) as content:
             file = content.read_all()
-    except FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError:
+    except SourceUnavailableError:
+        raise
+    except OSError:
         return call.plainly()
 
     def decode() -> Any:

@@ -26,6 +26,8 @@ def open_file(call: Call) -> Any:
         return call.unprotected("it follows a writer. If there is none, leave out swmr=True")
     if arguments.get("driver") not in (None, "sec2", "stdio", "core") or sys.platform != "linux":
         return call.unprotected("only a single file can be copied, and only on Linux. Give it a cached_path")
+    if os.path.normpath(f"./{absolute(call.target.display)}").startswith(".."):
+        return call.unprotected("its path leads above the root folder")
     return call.on_lease(_name_for_copy)
 
 

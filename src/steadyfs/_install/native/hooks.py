@@ -8,7 +8,6 @@ from typing import Any
 
 from ..._base.errors import ConfigError
 from ..._base.text import printable
-from ..._paths import Lease
 from ..._read.routing import PATH_TYPES, Target
 from .calls import Call
 
@@ -73,18 +72,18 @@ class Hook:
             given = getattr(args[0], f"Get{self.stored_as}")()
             targets = _targets_of(given, find_target)
             read = functools.partial(_with_stored, original, args[0], self.stored_as, given)
-            return Call(self.full_name, given, targets, arguments, read) if targets else None
+            return Call(self.full_name, given, targets, arguments, (*args, *kwargs.values()), read) if targets else None
         for place in _places(names, args, kwargs):
             given = args[place] if isinstance(place, int) else kwargs[place]
             if targets := _targets_of(given, find_target):
                 read = functools.partial(_with_argument, original, args, kwargs, place)
-                return Call(self.full_name, given, targets, arguments, read)
+                return Call(self.full_name, given, targets, arguments, (*args, *kwargs.values()), read)
         return None
 
 
 def named_hook(name: str, module: str) -> Hook:
     """For one of the user's `readers`, once that part of its name has turned out to be a module."""
-    return Hook(module, name.removeprefix(f"{module}."), "", lambda call: call.on_copy(Lease.FILE_OR_FOLDER))
+    return Hook(module, name.removeprefix(f"{module}."), "", Call.on_copy_unless_it_writes)
 
 
 def check_name(name: object) -> str:

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._paths import Lease, leased_path
@@ -30,6 +30,14 @@ def _video(call: Call) -> Any:
     if _NAMES_OTHERS.search(call.target.display):
         return call.unprotected("such a file may lead to others")
     return call.on_copy()
+
+
+def _capture(call: Call) -> Any:
+    def is_not_opened(open_it: Callable[[], Any], path: Any) -> bool:
+        open_it()
+        return not call.arguments["self"].isOpened()
+
+    return _video(call.failing_if(is_not_opened))
 
 
 def _av(call: Call) -> Any:
@@ -88,6 +96,8 @@ def _is_own_file_system(call: Call) -> bool:
 def _parquet_table(call: Call) -> Any:
     if not _is_own_file_system(call):
         return call.plainly()
+    if any(str(name).startswith("__") for name in call.arguments.get("columns") or ()):
+        return call.unprotected("it asks for a column such as __filename")
     wants_little = call.arguments.get("columns") is not None or call.arguments.get("filters") is not None
     may_take_file = isinstance(call.given, PATH_TYPES) and call.arguments.get("filesystem") is None
     if wants_little and may_take_file and os.path.isfile(call.given):
@@ -132,8 +142,8 @@ HOOKS = [
     Hook("cv2", "imcount", "filename", _by_content),
     Hook("cv2", "imreadanimation", "filename", _by_content, is_optional=True),
     Hook("cv2", "imreadWithMetadata", "filename", _by_content, is_optional=True),
-    Hook("cv2", "VideoCapture.__init__", "self filename", _video),
-    Hook("cv2", "VideoCapture.open", "self filename", _video),
+    Hook("cv2", "VideoCapture.__init__", "self filename", _capture),
+    Hook("cv2", "VideoCapture.open", "self filename", _capture),
     Hook("torchvision.io.image", "read_file", "path", _by_content),  # read_image and decode_image call it
     Hook("soundfile", "SoundFile.__init__", "self file mode", _sound_file),
     Hook("av", "open", "file mode", _av),

@@ -25,21 +25,21 @@ class Column(Names):
     """The texts in a list, or those in one field of its rows."""
 
     def __init__(self, rows: list[Any] | tuple[Any, ...], field: Any) -> None:
-        self._rows = rows
+        self.rows = rows
         self._field = field  # a position, a key, or None for the row itself
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Column) and other._rows is self._rows and other._field == self._field
+        return isinstance(other, Column) and other.rows is self.rows and other._field == self._field
 
     def __hash__(self) -> int:
-        return id(self._rows)
+        return id(self.rows)
 
     def at(self, position: int) -> str:
         try:
-            row = self._rows[position]
+            row = self.rows[position]
             if self._field is not None:
                 row = dict.get(row, self._field) if type(row) is dict else _items_of(row)[self._field]
         except LookupError, TypeError:  # the program has changed it

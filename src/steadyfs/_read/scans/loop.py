@@ -49,6 +49,8 @@ class Loop:
         self.pending: dict[int, bytes] = {}
         self.misses = 0  # in a row
         self.is_new = True
+        self.progress_at = 0.0
+        self.has_met_pipe = False
         self._streak = 1
         self._stride = self._last_step = 1
         self._hinted_to = position
@@ -127,7 +129,7 @@ class Loop:
                 yield position, self.template.path(name)
 
     def _depth(self) -> int:
-        if not self.is_proven:
+        if not self.is_proven or self.has_met_pipe:
             return 0
         depth = 2 << min(self._streak - _PROOF, 6)
         head = min(self.head, self._opened.size) if self._opened else 0

@@ -75,7 +75,8 @@ class Listed:
     def __init__(self, listing: Listing) -> None:
         texts: dict[bool, list[str]] = {True: [], False: []}
         for children in listing.chunks():
-            for is_folder, group in itertools.groupby(children, lambda child: child.kind == "directory"):
+            usual = (child for child in children if child.kind != "other")  # to open a pipe would take its data
+            for is_folder, group in itertools.groupby(usual, lambda child: child.kind == "directory"):
                 texts[is_folder].append("/".join([child.name for child in group]))
         self._names = {
             Order(kind, Way.LISTED): PackedNames("/".join(["", *parts, ""])) for kind, parts in texts.items()

@@ -2,16 +2,18 @@
 
 import contextlib
 import os
-from collections import OrderedDict
+import sys
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from ..._base.clock import Clock
+from ..._base.clock import Clock, Timer
 from ..._base.job import log
 from ..._base.threads import new_lock
 from ..._source.backend import Listing
+from ..._source.faults import NotAFileError
 from ..content import Content
 from ..read_ahead import ReadAhead
 from ..routing import Question, Router, Target
@@ -55,9 +57,10 @@ class Step:
     def __enter__(self) -> bool:
         return self.is_hinted
 
-    def __exit__(self, *_: object) -> None:
-        if self.loops:
-            self._scans.note_progress()
+    def __exit__(self, kind: object, *_: object) -> None:
+        for loop in self.loops:
+            self._scans.note_progress(loop)
+            loop.has_met_pipe |= kind is NotAFileError
 
     def note_opened(self, content: Content) -> None:
         for loop in self.loops:
@@ -65,7 +68,7 @@ class Step:
 
 
 class Scans:
-    def __init__(self, router: Router, read_ahead: ReadAhead, clock: Clock) -> None:
+    def __init__(self, router: Router, read_ahead: ReadAhead, clock: Clock, timer: Timer) -> None:
         self._router = router
         self._read_ahead = read_ahead
         self._now = clock.monotonic
@@ -76,6 +79,7 @@ class Scans:
         self._recent: OrderedDict[str, _Place] = OrderedDict()  # by the stem of the name
         self._habits: dict[_Habit, set[str]] = {}  # with the kinds of name
         self._progress_at = 0.0
+        self._sweeper = timer.every(1, self._let_go_of_lists)
         self._unexplained = 0  # files that were opened in no loop
 
     def step(self, target: Target, may_search: bool = False) -> Step:
@@ -85,7 +89,9 @@ class Scans:
             if self._now() - self._progress_at > PAUSE:
                 self._end_scan()
             place = self._hinted.pop(target.cache_name, None)
-            if place:
+            if place and not target.question and self._now() - place.loop.progress_at > PAUSE:  # another has gone on
+                self._drop(place.loop.pause())
+            elif place:
                 place.loop.pending.pop(place.position, None)
                 step.is_hinted = True
             elif self._read_ahead.has(target):  # a loader knows better
@@ -95,8 +101,8 @@ class Scans:
                     step.loops.append(loop)
         return step
 
-    def note_progress(self) -> None:
-        self._progress_at = self._now()
+    def note_progress(self, loop: Loop) -> None:
+        self._progress_at = loop.progress_at = self._now()
 
     def note_listing(self, target: Target, listing: Listing) -> None:
         folder = target.path.rstrip(os.sep)
@@ -106,6 +112,21 @@ class Scans:
                 if len(names := listed.names(habit.order)):
                     template = Template(habit.question, folder + os.sep, habit.suffix)
                     self._hint(self._begin(names, template, -1, habit.order))
+
+    def _let_go_of_lists(self) -> bool:
+        """Those that nothing but our own columns refers to. Their rows may hold anything."""
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
+            columns = {id(names): names for names, _ in self._loops if isinstance(names, lists.Column)}.values()
+            ours = Counter(id(column.rows) for column in columns)
+            dropped = {column for column in columns if sys.getrefcount(column.rows) <= ours[id(column.rows)] + 1}
+            self._recent.clear()
+            for key in [key for key in self._loops if key[0] in dropped]:
+                self._drop(self._loops.pop(key).pause())
+            return len(dropped) < len(columns)
+        finally:
+            self._lock.release()
 
     def _end_scan(self) -> None:
         if self._hinted or self._habits:
@@ -120,7 +141,7 @@ class Scans:
         if position == loop.position and not loop.is_new:
             return False
         loop.is_new = False
-        self.note_progress()
+        self.note_progress(loop)
         self._drop(loop.advance(position))
         with contextlib.suppress(KeyError):
             self._loops.move_to_end((loop.names, loop.template))
@@ -210,6 +231,8 @@ class Scans:
         if replaced := self._loops.pop((names, template), None):
             self._drop(replaced.pause())
         loop = self._loops[names, template] = Loop(names, template, position, order)
+        if order is None:
+            self._sweeper.start()
         kinds = self._habits.get(_Habit(template.question, template.suffix, order)) if order else None
         if kinds and position <= 0 and not template.by_stem:
             loop.trust(kinds)
