@@ -45,7 +45,7 @@ test-nfs-torch: .venv/dev
 	$(call in_guest,.venv,-m torch tests/nfs)
 
 test-stacks: .venv-stacks/ready
-	.venv-stacks/bin/python $(PYTEST) tests/stacks/test_stacks.py
+	.venv-stacks/bin/python $(PYTEST) tests/stacks/test_stacks.py tests/stacks/test_engines.py
 
 test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE

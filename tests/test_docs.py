@@ -15,6 +15,8 @@ from .rigs.servers import S3Server
 from .support import ROOT, command, encoded, picture, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: By test_prewarm.py, and by stacks/test_engines.py.
+RUN_ELSEWHERE = re.compile("LOCAL_RANK|import ray|import dask")
 
 
 def blocks(language):
@@ -41,9 +43,8 @@ def data(mount, source):
 
 @pytest.mark.torch
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("code", [block for block in blocks("python") if "LOCAL_RANK" not in block.values[0]])
+@pytest.mark.parametrize("code", [block for block in blocks("python") if not RUN_ELSEWHERE.search(block.values[0])])
 def test_python(code, data, mount, source, tmp_path, request):
-    """The torchrun recipe is run by test_prewarm.py."""
     for module in re.findall(r"^(?:import|from) (\w+)", code, re.M):
         pytest.importorskip(module)
     if "h5py" in code:
