@@ -80,7 +80,7 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.epochs --chart docs/speed.png
 
 bench-all: bench
-	for name in overheads copying large_files pixels nodes interfaces scale eviction; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in overheads copying large_files pixels nodes interfaces scale lists eviction; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 , := ,
 TOOLS := steadyfs and the test tools

@@ -1,15 +1,25 @@
 """Lists and tables as people and spreadsheets save them."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import os
+import pickle
+import random
+import sys
+import tarfile
+import zipfile
 
 import pytest
 
-from steadyfs._prewarm.lists import ListError, PathList
+from steadyfs._prewarm import json_lists
+from steadyfs._prewarm.cells import ListError
+from steadyfs._prewarm.lists import ListOptions, PathList
 
-from .support import command, make_files, report, write
+from .support import command, encoded, make_files, picture, report, write
 
 NAMES = ["cats/a b.jpg", "cats/é.jpg", "dogs/c.png"]
 A, B, C = NAMES
@@ -20,9 +30,10 @@ def read(source):
     for name in NAMES:
         write(source / name, b"data")
 
-    def read(text, column=None):
+    def read(text, column=None, name="list", root=source, **options):
         file = io.BufferedReader(io.BytesIO(text if isinstance(text, bytes) else text.encode()))
-        return list(PathList("list", source.as_posix(), column, print).read(file))
+        how = ListOptions(root=root and root.as_posix(), column=column, **options)
+        return list(PathList(str(name), how, print).read(file))
 
     return read
 
@@ -114,7 +125,18 @@ def json_lines(items):
 
 
 OBJECTS = [{"id": 1, "Path": name} for name in NAMES]
+COCO = {
+    "info": {"year": 2017},
+    "licenses": [{"id": 1, "name": "CC"}],
+    "images": [{"id": 9 - number, "file_name": name} for number, name in enumerate(NAMES)],
+    "annotations": [{"image_id": 7, "segmentation": [[1.5, 2.5]], "bbox": [1, 2, 3, 4]}],
+}
+PANOPTIC = {**COCO, "annotations": [{"image_id": 7, "file_name": "7.png"}]}
 JSON = {
+    "COCO": (json.dumps(COCO), "file_name"),
+    "indented COCO": (json.dumps(COCO, indent=2), "file_name"),
+    "panoptic COCO": (json.dumps(PANOPTIC), "images.file_name"),
+    "a key that COCO has for outlines": (json.dumps({"segmentation": NAMES}), "segmentation"),
     "one line": (json.dumps(NAMES), None),
     "indented": (json.dumps(NAMES, indent=2), None),
     "objects": (json.dumps(OBJECTS), "path"),
@@ -138,9 +160,7 @@ def test_json_may_have_over_a_million_characters_on_a_line(read):
     assert read(json.dumps(NAMES * 25_000)) == NAMES * 25_000
 
 
-@pytest.mark.parametrize(
-    "groups", [[[A] * 30] * 2, {"images": [{"file_name": A}]}, {f"{number}.jpg": 0 for number in range(60)}]
-)
+@pytest.mark.parametrize("groups", [[[A] * 30] * 2, {f"{number}.jpg": 0 for number in range(60)}])
 def test_json_that_holds_groups_gets_no_advice_to_take_a_column(read, groups):
     with pytest.raises(ListError, match="one flat array"):
         read(json.dumps(groups))
@@ -199,7 +219,17 @@ def test_a_row_without_its_path_is_reported(read, capsys):
         (json.dumps(NAMES), "2", "leave out --column"),
         (json.dumps(OBJECTS), None, 'give --column .*"Path"'),
         (json.dumps(OBJECTS), "file", 'no column "file"'),
-        (json.dumps(OBJECTS), "id", "has 1 where a path should be"),
+        (json.dumps([{"id": 0.5}]), "id", "type float where a path should be"),
+        (json.dumps(COCO), None, 'give --column .*"file_name"'),
+        (json.dumps(COCO), "path", 'no column "path".*"file_name"'),
+        (json.dumps(PANOPTIC), "file_name", "--column images.file_name --column annotations.file_name$"),
+        (json.dumps({**COCO, "file_name": A}), "file_name", "several places"),
+        (f'{{"train": ["{A}"], "train": ["{B}"]}}', "train", '"train" twice'),
+        (f"id,path\n1,{A}\n2;{B}\n", "path", f"{B} outside that column"),
+        (json_lines([{"path": A}, {"file": B}]), "path", f"{B} outside that column"),
+        (json_lines([{"path": A}, [{"path": B}]]), "path", f"{B} outside that column"),
+        (json.dumps({"images": [{"path": A}, {"file": B}]}), "path", f"{B} outside that column"),
+        pytest.param("x" * 20_000, None, "name of over 16,384 characters", id="not a name"),
         (json.dumps(NAMES)[:-1], None, "not valid JSON"),
         (json_lines(OBJECTS) + "{\n", "path", "not valid JSON .*line 4"),
         (str(NAMES), None, "Python printed"),
@@ -222,7 +252,193 @@ def test_through_the_command(cached, read, tmp_path):
     done = report("prewarm", "--from-file", table, "--column", "1", "--root", cached)
     assert (done["fetched"], done["failed"]) == (3, 0)
     assert "--root" in command("prewarm", "--from-file", "-", input=f"{A}\n", expect=2).stderr
-    assert "absolute" in command("prewarm", "--from-file", "-", "--root", cached, input=f"/{C}", expect=2).stderr
+    assert "absolute" in command("prewarm", "--from-file", "-", "--root", cached, input="/gone.jpg", expect=2).stderr
     assert "one pattern" in command("prewarm", cached, "--include", "*.jpg,*.png", expect=2).stderr
     excel = write(tmp_path / "excel.csv", f"{A}\n{B}\n".encode("cp1252"))
     assert "UTF-8" in command("prewarm", "--from-file", excel, "--root", cached, expect=1).stderr
+
+
+def parquet(columns, **options):
+    pyarrow = pytest.importorskip("pyarrow")
+    file = io.BytesIO()
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.table(columns), file, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("columns", "column"),
+    [
+        ({"path": NAMES}, None),
+        ({"label": [0, 1, 2], "Path": NAMES}, "path"),
+        ({"label": [0, 1, 2], "path": NAMES}, "2"),
+        ({"frames": [[A, B], None, [], [C]]}, "frames"),
+        ({"image": [{"bytes": b"x", "path": name} for name in NAMES]}, "image.path"),
+    ],
+)
+def test_parquet(read, columns, column, pack):
+    assert read(pack(parquet(columns, row_group_size=2)), column) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("column", "end", "words"),
+    [
+        (None, None, "give --column; its columns are: path, data"),
+        ("file", None, 'no column named "file"'),
+        ("data", None, "type bytes where a path should be$"),
+        ("path", -20, "not valid parquet"),
+    ],
+)
+def test_parquet_is_refused_with_the_cause(read, column, end, words):
+    with pytest.raises(ListError, match=words):
+        read(parquet({"path": [A], "data": [b"\1"]})[:end], column)
+
+
+def test_parquet_without_pyarrow_says_what_to_install(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ListError, match="pip install pyarrow"):
+        read(b"PAR1\x15\4")
+
+
+@pytest.mark.parametrize(("text", "column"), [*TABLES[:4], *JSON.values(), ("\0".join(NAMES), None)], ids=lambda _: "")
+def test_gzip_in_several_members(read, text, column):
+    data = text.encode()
+    assert read(gzip.compress(data[:3]) + gzip.compress(data[3:]), column) == NAMES
+
+
+def test_damaged_gzip_is_not_taken_for_a_shorter_list(read):
+    whole = gzip.compress(f"{A}\n".encode() * 50_000)
+    for damaged in [whole[:-4], whole[:-8] + bytes(8), whole[:10] + b"\xff" * 20]:
+        with pytest.raises(ListError, match="damaged or cut short"):
+            read(damaged)
+
+
+def zipped():
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("list.txt", A)
+    return file.getvalue()
+
+
+OTHER_FORMATS = {
+    "bzip2": bz2.compress(A.encode()),
+    "xz": lzma.compress(A.encode()),
+    "zip": zipped(),
+    "tar": tarfile.TarInfo(C).tobuf(),
+    "pickle": pickle.dumps(NAMES),
+    "image": encoded(picture()),
+    "XML": f"<annotation>\n<filename>{A}</filename></annotation>".encode(),
+    "LFS": b"version https://git-lfs.github.com/spec/v1\n",
+    "UTF-16": "cats\\a b.jpg\n".encode("utf-16-le"),
+    "binary": random.Random(0).randbytes(2000),
+}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("kind", OTHER_FORMATS)
+def test_another_format_is_refused_by_name_and_not_shown(read, kind, pack):
+    with pytest.raises(ListError, match=f"^list is [^;]*{kind}[^;]*; save the paths as [\\w ,-]+$"):
+        read(pack(OTHER_FORMATS[kind]))
+
+
+def test_yaml_is_not_taken_for_a_table(read):
+    with pytest.raises(ListError, match="is YAML"):
+        read("train: cats\n", "2", name="data.yaml")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_past_the_limit_is_refused(read, monkeypatch, indent):
+    monkeypatch.setattr(json_lists, "_LONGEST_VALUE", 1_100_000)
+    with pytest.raises(ListError, match="save its rows as JSON Lines"):
+        read(json.dumps(NAMES * 25_000, indent=indent))
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ("11\n12\n", None),
+        ("11.jpg\n12\n", None),
+        ("11 -1\n12  1\n", "1"),
+        ("image_id,label\n11,cats\n12,dogs\n", "1"),
+        ("id\n11\n12\n", "id"),
+        ("[11, 12]", None),
+        (json_lines([{"id": 11}, {"id": 12}]), "id"),
+    ],
+)
+def test_bare_ids_get_the_suffix(read, source, text, column):
+    write(source / "11.jpg", b"data")
+    write(source / "12.jpg", b"data")
+    assert read(text, column, suffix=".jpg") == ["11.jpg", "12.jpg"]
+
+
+def test_a_first_id_that_is_missing_is_not_taken_for_a_title(read, source):
+    write(source / "1.2.jpg", b"data")
+    assert read("gone\n1.2\n", suffix=".jpg") == ["gone.jpg", "1.2.jpg"]
+
+
+def same_files(paths, folder):
+    return list(map(os.path.normpath, paths)) == [str(folder / name) for name in NAMES]
+
+
+def test_a_leading_slash_may_stand_for_the_root(read, source):
+    assert same_files(read(f"/{A} 0\n/{B} 1\n/{C} 2\n", "1"), source)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="absolute names begin with a drive")
+def test_a_leading_slash_is_refused_if_both_readings_name_files(read, source):
+    assert read(f"{source / A}\n") == [str(source / A)]
+    write(source / source.relative_to("/") / A, b"other")
+    with pytest.raises(ListError, match="remove the leading slashes"):
+        read(f"{source / A}\n")
+
+
+DOTTED = "".join(f"./{name}\n" for name in NAMES)
+
+
+def test_a_leading_dot_may_stand_for_the_folder_of_the_list(read, source, tmp_path, monkeypatch):
+    assert same_files(read(DOTTED, name=source / "train.txt", root=None), source)
+    monkeypatch.chdir(source)
+    assert read(DOTTED, name=source / "train.txt", root=None) == DOTTED.splitlines()
+    assert read(DOTTED, name=tmp_path / "train.txt", root=None) == DOTTED.splitlines()
+
+
+def test_a_leading_dot_needs_a_root_if_both_readings_name_files(read, source, tmp_path, monkeypatch):
+    write(tmp_path / "other" / A, b"other")
+    monkeypatch.chdir(source)
+    with pytest.raises(ListError, match="as --root"):
+        read(DOTTED, name=tmp_path / "other" / "train.txt", root=None)
+    assert read(DOTTED, name=tmp_path / "other" / "train.txt") == DOTTED.splitlines()
+
+
+def test_a_row_may_lack_a_mask_or_hold_another_kind_of_file(read):
+    assert read(f"image,mask\n{A},{B}\n{B},\n", "mask") == [B]
+    assert read(json_lines([{"image": A, "mask": B}, {"image": B}, {"drawing": C}]), "mask") == [B]
+
+
+def test_many_rows_without_a_path_are_counted(read, capsys):
+    assert read(f"id,path\n1,{A}\n" + "2,\n" * 500, "path") == [A]
+    notes = capsys.readouterr().out.splitlines()
+    assert len(notes) == 11
+    assert "500" in notes[-1]
+
+
+def test_a_share_is_refused_where_paths_and_rows_do_not_line_up(read):
+    assert read(json.dumps({"train": NAMES}), "train", one_path_a_row=True) == NAMES
+    assert read(f"id,path\n1,{A}\nTotal\n", "path", one_path_a_row=True) == [A]
+    with pytest.raises(ListError, match="a row with no path"):
+        read(f"id,path\n1,\n2,{A}\n", "path", one_path_a_row=True)
+    with pytest.raises(ListError, match="a row with several paths"):
+        read(json_lines([{"path": [A, B]}, {"path": [C]}]), "path", one_path_a_row=True)
+
+
+def test_each_suffix_is_fetched_for_a_parquet_list_on_the_source(cached, read):
+    write(cached / "dogs/c.xml", b"data")
+    listing = write(cached / "ids.parquet", parquet({"id": ["/dogs/c"]}))
+    arguments = ["prewarm", "--from-file", listing, "--root", cached]
+    assert report(*arguments, "--suffix", ".png", "--suffix", ".xml")["fetched"] == 2
+
+
+def test_a_list_that_matches_nothing_gets_a_short_message_with_advice(cached):
+    message = command("prewarm", "--from-file", "-", "--root", cached, input="word/" * 500 + "x", expect=2).stderr
+    assert "--suffix" in message
+    assert len(message) < 600

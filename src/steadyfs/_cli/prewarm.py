@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -14,7 +15,8 @@ from .. import _prewarm
 from .._base.text import redact, span
 from .._cache.location import ends_with_job
 from .._files import open as open_file
-from .._prewarm.lists import PathList
+from .._prewarm.cells import excerpt
+from .._prewarm.lists import ListOptions, PathList
 from .._prewarm.report import Report
 from .._prewarm.share import Share
 from .._read.routing import spelled_in_full
@@ -28,12 +30,15 @@ Examples:
   steadyfs prewarm '/data/coco/*2017' --include '*.jpg' --rate 200MB
   steadyfs prewarm s3://bucket/images --check-images
   steadyfs prewarm --from-file train.csv --column path --root /data/images
+  steadyfs prewarm --from-file instances_train2017.json --column file_name --root /data/coco/train2017
+  steadyfs prewarm --from-file trainval.txt --suffix .jpg --root /data/VOC2012/JPEGImages
   find /data -newer stamp -type f -print0 | steadyfs prewarm --from-file -
 
 Exit status: 0 complete, 1 some files failed or did not fit, 2 wrong usage or nothing matched.
 """
 _Several = tuple[str, ...]
 _FAILURES_SHOWN = 20
+_LONGEST_PATH_SHOWN = 300
 _FIRST_LOG_AFTER = 5.0
 _LOG_EVERY = 30.0
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
@@ -46,13 +51,16 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
     "lists",
     metavar="LIST",
     multiple=True,
-    help="Read paths from a list or a table; - is standard input.",
+    help="Read paths from a list, a table, JSON or parquet, gzipped or not; - is standard input.",
 )
 @click.option(
     "--root", "roots", metavar="FOLDER", multiple=True, help="The folder or URL that the list's relative names are in."
 )
 @click.option(
-    "--column", "columns", metavar="NAME|N", multiple=True, help="The table's column of paths, by title or from 1."
+    "--column", "columns", metavar="NAME|N", multiple=True, help="The column or key of the paths, by name or from 1."
+)
+@click.option(
+    "--suffix", "suffixes", metavar="TEXT", multiple=True, help="Add this to the list's bare ids, as in .jpg."
 )
 @click.option(
     "--share", metavar="NODE/NODES|slurm", help="Only the list's rows that this node owns in DistributedSampler."
@@ -66,9 +74,17 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 @click.option("--keep-pixels", is_flag=True, help="Also keep each image as Pillow decodes it.")
 @click.option("--size", type=click.IntRange(min=1), help="With that, keep only what load_image gives at this size.")
 @output.json_option
-def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several, as_json: bool, **options: Any) -> int:
+def prewarm(
+    paths: _Several,
+    lists: _Several,
+    roots: _Several,
+    columns: _Several,
+    suffixes: _Several,
+    as_json: bool,
+    **options: Any,
+) -> int:
     """Fill the cache with folders, files, globs or URLs."""
-    _check_usage(paths, lists, roots, columns)
+    _check_usage(paths, lists, roots, columns, suffixes)
     if options["size"] and not options["keep_pixels"]:
         raise click.UsageError("--size goes with --keep-pixels")
     share = Share.parse(given) if (given := options.pop("share")) is not None else None
@@ -79,16 +95,17 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
     root = roots[0] if roots else None
     with contextlib.ExitStack() as stack:
         readers = []
-        for name, column in itertools.product(lists, columns or [None]):
+        for name, column, suffix in itertools.product(lists, columns or [None], suffixes or [""]):
             listing = sys.stdin.buffer if name == "-" else stack.enter_context(open_file(name))
-            readers.append(PathList(name, root, column, output.note).read(listing))
+            how = ListOptions(root=root, column=column, suffix=suffix, one_path_a_row=share is not None)
+            readers.append(PathList(name, how, output.note).read(listing))
         options["files"] = itertools.chain(*(map(share.of, readers) if share else readers))
         progress = stack.enter_context(_bar()) if sys.stderr.isatty() else _log()
         try:
             report = _prewarm.prewarm(paths, root=root, progress=progress, **options)
         except FileNotFoundError as error:
             hint = _hint(error.filename, lists, root, options["include"] or options["exclude"])
-            which = f": {error.filename}" if error.filename else ""
+            which = f": {excerpt(error.filename, _LONGEST_PATH_SHOWN)}" if error.filename else ""
             raise click.UsageError(f"no file matched{which}{hint}") from None
         except KeyboardInterrupt:
             output.note("Stopped. Run it again to fetch the rest.")
@@ -105,15 +122,17 @@ def prewarm(paths: _Several, lists: _Several, roots: _Several, columns: _Several
     return exit_status.OK if report.complete else exit_status.FAILED
 
 
-def _check_usage(paths: _Several, lists: _Several, roots: _Several, columns: _Several) -> None:
+def _check_usage(paths: _Several, lists: _Several, roots: _Several, columns: _Several, suffixes: _Several) -> None:
     if not paths and not lists:
         raise click.UsageError("name what to fetch, or give --from-file; see steadyfs prewarm --help")
-    if (roots or columns) and not lists:
-        raise click.UsageError("--root and --column go with --from-file")
+    if (roots or columns or suffixes) and not lists:
+        raise click.UsageError("--root, --column and --suffix go with --from-file")
     if len(roots) > 1:
         raise click.UsageError("give one --root; for lists with different roots, run it once for each")
-    if lists.count("-") * max(len(columns), 1) > 1:
-        raise click.UsageError("standard input can be read only once; for several columns, save it to a file")
+    if lists.count("-") * max(len(columns), 1) * max(len(suffixes), 1) > 1:
+        raise click.UsageError(
+            "standard input can be read only once; for several columns or suffixes, save it to a file"
+        )
 
 
 def _hint(missing: str | None, lists: _Several, root: str | None, patterns: object) -> str:
@@ -123,7 +142,9 @@ def _hint(missing: str | None, lists: _Several, root: str | None, patterns: obje
         return ""
     if not root:
         return "; are the list's names relative to a --root?"
-    return "" if missing.startswith(redact(spelled_in_full(root))) else "; --root does not apply to absolute names"
+    if not missing.startswith(redact(spelled_in_full(root))):
+        return "; that name is absolute, and is not under --root either"
+    return "" if os.path.splitext(missing)[1] else "; if the list holds bare ids, give a --suffix such as .jpg"
 
 
 def _summarise(report: Report, temporary: bool, dry_run: bool) -> None:

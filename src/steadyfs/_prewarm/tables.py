@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from .._base.text import printable
+from .cells import Gap, excerpt
 
 SPACES = " "
 SEPARATORS = (",", ";", "\t", "|", SPACES)
@@ -17,10 +17,6 @@ _LINES_CHECKED = 40  # of one quoted cell
 
 #: How many of these names exist.
 Count = Callable[[Iterable[str]], int]
-
-
-class Gap(str):
-    """Stands for a row that has cells, but none in the wanted column. Its text is the whole row."""
 
 
 class _Quoted(NamedTuple):
@@ -50,7 +46,14 @@ class Column:
             elif len(row) > self._index and row[self._index].strip():
                 yield row[self._index]
             elif any(map(str.strip, row)):
-                yield Gap(self._separator.join(row))
+                yield Gap(self._separator.join(row), self._strays(row))
+
+    def _strays(self, row: list[str]) -> list[str]:
+        """A short row may have another separator, as when two lists were joined."""
+        if len(row) > self._index:
+            return []
+        line = self._separator.join(row)
+        return [cell for separator in SEPARATORS for cell in line.split(separator)]
 
     def _path_with_spaces(self, row: list[str]) -> str:
         surplus = len(row) - self.width
@@ -93,7 +96,7 @@ def rows(
             quoted = _quoted(itertools.chain([line], iter(next_line, None)), separator)
             if quoted.cells is not None:
                 if whole and not quoted.is_closed:
-                    raise csv.Error(f"a quote is never closed, in the row that begins with {printable(line[:100])}")
+                    raise csv.Error(f"a quote is never closed, in the row that begins with {excerpt(line)}")
                 if not hides_a_path(quoted.cells, quoted.lines):
                     yield quoted.cells
                     continue
