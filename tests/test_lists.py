@@ -15,7 +15,7 @@ import zipfile
 
 import pytest
 
-from steadyfs._prewarm import json_lists
+from steadyfs._prewarm import json_lists, parquet_lists
 from steadyfs._prewarm.cells import ListError
 from steadyfs._prewarm.lists import ListOptions, PathList
 
@@ -214,6 +214,9 @@ def test_a_row_without_its_path_is_reported(read, capsys):
         (f"{B} {C} {B}\n", None, "on one line"),
         (f"gone.jpg;{B};lost.jpg", None, "on one line"),
         ("cats,dogs,cats", None, "on one line"),
+        (f"// COCO\n{json.dumps(COCO)}", "file_name", "text above its JSON"),
+        ("\n", "path", "is empty"),
+        ("", "1", "is empty"),
         (f"// my paths\n{json.dumps(NAMES)}", None, "text above its JSON"),
         pytest.param((",".join(NAMES * 3) + "\n") * 2, None, "many paths on a line", id="wrapped"),
         (json.dumps(NAMES), "2", "leave out --column"),
@@ -284,7 +287,7 @@ def test_parquet(read, columns, column, pack):
     ("column", "end", "words"),
     [
         (None, None, "give --column; its columns are: path, data"),
-        ("file", None, 'no column named "file"'),
+        ("file", None, 'no column named "file"; its columns are'),
         ("data", None, "type bytes where a path should be$"),
         ("path", -20, "not valid parquet"),
     ],
@@ -292,6 +295,13 @@ def test_parquet(read, columns, column, pack):
 def test_parquet_is_refused_with_the_cause(read, column, end, words):
     with pytest.raises(ListError, match=words):
         read(parquet({"path": [A], "data": [b"\1"]})[:end], column)
+
+
+def test_only_parquet_that_must_be_held_in_memory_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr(parquet_lists, "_LARGEST_IN_MEMORY", 100)
+    assert read(parquet({"path": NAMES})) == NAMES
+    with pytest.raises(ListError, match="give it as a plain file"):
+        read(gzip.compress(parquet({"path": NAMES})))
 
 
 def test_parquet_without_pyarrow_says_what_to_install(read, monkeypatch):

@@ -58,6 +58,8 @@ class TextList:
             if not self._places.count(spellings):
                 self._refuse_table(head)
             return _whole_lines
+        if not head:
+            raise ListError("is empty")
         if self._column.isdecimal():
             return self._column_by_number(head, self._column)
         return self._column_by_title(head, self._column)
@@ -85,8 +87,8 @@ class TextList:
                     raise ListError(f'has several columns named "{printable(title)}"; give a number')
                 if wanted in titles and (len(row) > 1 or self._is_one_column(head, at)):
                     return Column(separator, titles.index(wanted), head, self._count, skip=at + 1)
-        first_line = head[0].strip() if head else ""
-        raise ListError(f'has no column named "{printable(title)}"; it begins with: {excerpt(first_line)}')
+        self._refuse_lookalike(head)
+        raise ListError(f'has no column named "{printable(title)}"; it begins with: {excerpt(head[0])}')
 
     def _is_one_column(self, head: list[str], at: int) -> bool:
         return bool(self._count(_whole_lines(head[at + 1 :])))
