@@ -46,7 +46,7 @@ class Fetched:
     version: Version
     #: None for a large file, to be read by range. A temporary file for a large one that cannot be.
     data: bytes | IO[bytes] | None
-    is_secret: bool = False  # a link led into a mount that decrypts, so it must not be stored
+    is_secret: bool = False  # it must not be stored: a link led into a mount that decrypts, or its server says so
 
     @property
     def bytes_transferred(self) -> int:

@@ -11,10 +11,21 @@ from . import faults
 FILE_PATIENCE = 28.0
 _ANSWERS_IF_WITHIN = 3.0
 _LONGEST_PAUSE = 1.0
+_LONGEST_ASKED_PAUSE = 300.0
 #: Tries before "not found" is final where it may be false, and where it has been; and the seconds for them.
 LOOKS = 4
 MORE_LOOKS = 10
 _LOOK_FOR = 0.4
+
+
+class RetryLater(OSError):
+    """The server has said how long to wait before the next try."""
+
+    ERRNO = errno.EBUSY
+
+    def __init__(self, words: str, seconds: float) -> None:
+        super().__init__(self.ERRNO, words)
+        self.seconds = min(seconds, _LONGEST_ASKED_PAUSE)
 
 
 class HealthSnapshot(NamedTuple):
@@ -43,6 +54,12 @@ class Retry(NamedTuple):
     after: float  # seconds, before jitter
 
 
+class StayAway(NamedTuple):
+    """Retry, but no sooner than the server has asked."""
+
+    seconds: float
+
+
 class GiveUp(enum.Enum):
     LASTING = enum.auto()  # the error is the source's answer
     NEVER_ANSWERED = enum.auto()
@@ -54,7 +71,7 @@ class RetryPolicy(NamedTuple):
     is_url: bool = False
     looks: int = 1  # tries before "not found" is final
 
-    def decide(self, error: OSError, history: History, health: HealthSnapshot) -> Retry | GiveUp:
+    def decide(self, error: OSError, history: History, health: HealthSnapshot) -> Retry | StayAway | GiveUp:
         """`history` includes this failure. While the mount is down, it is for the waiting reader to give up."""
         failing_for = health.now - history.failing_since
         if not faults.is_transient(error, self.policy):
@@ -64,6 +81,8 @@ class RetryPolicy(NamedTuple):
                 return GiveUp.NEVER_ANSWERED
         elif history.blamed_since and health.now - history.blamed_since >= FILE_PATIENCE:
             return GiveUp.KEEPS_FAILING
+        if isinstance(error, RetryLater) and error.seconds:
+            return StayAway(error.seconds)
         return Retry(self._pause(history.failures) if history.failures > 1 else 0)
 
     def _after_lasting_error(self, error: OSError, failures: int, failing_for: float) -> Retry | GiveUp:

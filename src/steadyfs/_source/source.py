@@ -22,7 +22,7 @@ from .limiter import OpenLimiter
 from .mount.backend import MountBackend
 from .mount.open_files import OpenFiles
 from .pool import Pool
-from .retry import GiveUp, Retry, RetryPolicy
+from .retry import GiveUp, Retry, RetryPolicy, StayAway
 from .supervisor import Supervisor, unavailable
 
 MakeBackend = Callable[[ServerClock], Backend]
@@ -184,6 +184,11 @@ class Source:
                 if seconds:
                     self.clock.sleep(seconds * self._jitter.uniform(0.5, 1))
                 return not is_transient
+            case StayAway(seconds=seconds):
+                attempt.debug("retry", f"in {span(seconds)}, as the server asks: {error.strerror}")
+                self.counters.retries += 1
+                self._stay_away(attempt, seconds * self._jitter.uniform(1, 1.1))
+                return False
             case GiveUp.NEVER_ANSWERED:
                 raise unavailable(self, attempt, "the host has never answered this job", "and check the address")
             case GiveUp.KEEPS_FAILING:
@@ -191,6 +196,12 @@ class Source:
                 raise unavailable(self, attempt, f"it failed for {failing_for}, although the mount answers")
             case GiveUp.LASTING:
                 raise self._as_open_raises(attempt, error)
+
+    def _stay_away(self, attempt: Attempt, seconds: float) -> None:
+        until = self.clock.monotonic() + seconds
+        while (left := until - self.clock.monotonic()) > 0:
+            attempt.progress()  # or a hedge would ask in its place
+            self.clock.sleep(min(left, 0.05))
 
     def _looks(self, opens: bool) -> int:
         if not (self.backend.loses_files if opens else self.backend.loses_names):

@@ -1,11 +1,15 @@
 """What HTTP and S3 share: one asynchronous client, and replies that carry the version with the bytes."""
 
 import threading
+import time
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from .. import faults
 from ..attempt import Attempt
 from ..backend import MakeTempFile, ServerClock
+from ..retry import RetryLater
 from . import generic
 from .body import UNKNOWN, Body
 
@@ -18,12 +22,29 @@ class ReplyingBackend(generic.FsspecBackend):
         super().__init__(url, options, clock, make_temp_file)
         self._fs: Any = None
         self._connecting = threading.Lock()
+        self._no_probe_until = 0.0
 
     def client(self, attempt: Attempt) -> Any:
         with self._connecting:
             if self._fs is None:
                 self._fs = self.connect(attempt)
             return self._fs
+
+    def probe(self, attempt: Attempt) -> None:
+        """A probe, too, stays away for as long as it was told to."""
+        if time.monotonic() < self._no_probe_until:
+            raise faults.failure(RetryLater.ERRNO)
+        try:
+            self.ask_for_absent(attempt)
+        except Exception as raised:
+            error = self.translate(raised, attempt)
+            if isinstance(error, RetryLater):
+                self._no_probe_until = time.monotonic() + error.seconds
+            raise
+
+    @abstractmethod
+    def ask_for_absent(self, attempt: Attempt) -> None:
+        """Ask about a name that does not exist, beside the attempt's."""
 
 
 def range_of(body: Body) -> str | None:

@@ -62,7 +62,7 @@ class S3Backend(replies.ReplyingBackend):
             raise faults.failure(errno.ENOTDIR)
         return items
 
-    def probe(self, attempt: Attempt) -> None:
+    def ask_for_absent(self, attempt: Attempt) -> None:
         address = self._address(attempt)
         self._ask(attempt, "head_object", Bucket=address["Bucket"], Key=absent_beside(address["Key"]).lstrip("/"))
 

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 from collections.abc import AsyncIterator
-from email.utils import mktime_tz, parsedate_tz
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -11,7 +11,7 @@ import aiohttp
 from .. import faults
 from ..attempt import Attempt
 from ..backend import Checked, Child, Fetched, Listing, ServerClock, Span, Version, tag_of
-from . import errors, replies
+from . import errors, replies, web_session
 from .body import UNKNOWN, Body
 from .generic import absent_beside, wait_for
 
@@ -21,12 +21,15 @@ _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 
 class WebBackend(replies.ReplyingBackend):
     def connect(self, attempt: Attempt, **options: Any) -> Any:
-        return super().connect(attempt, get_client=_session)
+        fs = super().connect(attempt, get_client=web_session.open_session)
+        fs.encode_url = web_session.as_given
+        return fs
 
     def check(self, attempt: Attempt, sample: Span | None) -> Checked:
-        if sample is None:
-            return Checked(wait_for(self._peek(self.client(attempt), attempt.path), attempt)[0])
-        return wait_for(self._sample(self.client(attempt), attempt.path, *sample), attempt)
+        if sample is not None:
+            return wait_for(self._sample(self.client(attempt), attempt.path, *sample), attempt)
+        version, reply = wait_for(self._peek(self.client(attempt), attempt.path), attempt)
+        return Checked(replace(version, tag=0) if _forbids_storing(reply) else version)
 
     def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
         return wait_for(
@@ -51,7 +54,7 @@ class WebBackend(replies.ReplyingBackend):
         names = {name for name in names if name.strip("./") and not set("/?#") & set(name.removesuffix("/"))}
         return Listing(Child(name.removesuffix("/"), "directory" if name.endswith("/") else "file") for name in names)
 
-    def probe(self, attempt: Attempt) -> None:
+    def ask_for_absent(self, attempt: Attempt) -> None:
         url = attempt.path.partition("?")[0]
         wait_for(self._peek(self.client(attempt), absent_beside(url if url.count("/") > 2 else url + "/")), attempt)
 
@@ -69,6 +72,8 @@ class WebBackend(replies.ReplyingBackend):
             if reply.status == _NO_SUCH_RANGE:
                 return Checked(Version(0, 0))
             offset, version = _describe(reply)
+            if _forbids_storing(reply):
+                return Checked(replace(version, tag=0))
             if reply.status == 206:
                 return Checked(version, await reply.read())
             if not version.weak or offset != start or version.size == UNKNOWN:
@@ -85,13 +90,10 @@ class WebBackend(replies.ReplyingBackend):
                 async for chunk in reply.content.iter_any():
                     if not body.add(chunk) and reply.status != 206:
                         break
-        return body.finish()
-
-
-async def _session(**options: Any) -> aiohttp.ClientSession:
-    """With no limit on connections: a wait in aiohttp's own queue would look like a silent server."""
-    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)
-    return aiohttp.ClientSession(connector=connector, **options)
+        fetched = body.finish()
+        if _forbids_storing(reply):
+            return Fetched(replace(fetched.version, trusted=False), fetched.data, is_secret=True)
+        return fetched
 
 
 @contextlib.asynccontextmanager
@@ -100,8 +102,12 @@ async def _get(fs: Any, url: str, span: str | None) -> AsyncIterator[aiohttp.Cli
     options = {"timeout": _NO_DEADLINE, "read_bufsize": 1 << 20, **fs.kwargs, "headers": headers}
     async with (await fs.set_session()).get(fs.encode_url(url), **options) as reply:
         if reply.status not in (200, 203, 206) and not (span and reply.status == _NO_SUCH_RANGE):
-            raise faults.failure(errors.from_status(reply.status), f"HTTP {reply.status} {reply.reason}")
+            raise errors.StatusError(reply.status, reply.reason, reply.headers)
         yield reply
+
+
+def _forbids_storing(reply: aiohttp.ClientResponse) -> bool:
+    return any("no-store" in rules.lower() for rules in reply.headers.getall("Cache-Control", ()))
 
 
 def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
@@ -118,7 +124,4 @@ def _describe(reply: aiohttp.ClientResponse) -> tuple[int, Version]:
 
 
 def _time(reply: aiohttp.ClientResponse, header: str) -> float | None:
-    try:
-        return mktime_tz(parsedate_tz(reply.headers[header]))  # type: ignore[arg-type]
-    except KeyError, ValueError, TypeError, OverflowError:
-        return None
+    return errors.time_of(reply.headers.get(header, ""))
