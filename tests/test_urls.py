@@ -23,6 +23,7 @@ import pytest
 import steadyfs
 
 from .rigs.proxy import FaultyProxy
+from .rigs.scripted import ScriptedServer, relay_to
 from .rigs.servers import HttpServer, S3Server, SftpServer
 from .support import KB, MB, assert_nothing_left, command, encoded, files_in, picture, until
 
@@ -429,6 +430,35 @@ def test_a_version_id_is_obeyed_whatever_was_read_first(server):
     urls = ["s3://versions/a", f"s3://versions/a?versionId={old}"]
     assert list(map(steadyfs.read_bytes, urls * 2)) == [b"newer", b"old"] * 2
     assert steadyfs.filesystem().sizes(urls) == [5, 3]
+
+
+@only("s3")
+def test_keys_with_several_slashes_in_a_row_are_found(server, tmp_path):
+    names = ["/top.jpg", "a///c.jpg", "a//b.jpg", "a//sub/d.jpg", "a/b.jpg"]
+    for name in names:
+        server.put_in("slashes", name, name.encode())
+    fs = steadyfs.filesystem()
+    files = {f"s3://slashes/{name}": name.encode() for name in names}
+    assert fs.find("s3://slashes") == list(files)
+    assert steadyfs.prewarm("s3://slashes/a/").done == 4
+    assert fs.cat(list(files)) == files
+    with pytest.raises(OSError, match="No local file can have this name"):
+        steadyfs.cached_path("s3://slashes/a")
+
+
+@only("s3", "http")
+def test_a_small_cold_file_and_a_check_each_cost_one_request(server):
+    ((url, data),) = put(server, "counted", 1, 20 * KB).items()
+    with ScriptedServer() as counter:
+        counter.answer = relay_to(server.port)
+        if isinstance(server, S3Server):
+            steadyfs.configure(storage_options={**server.storage_options, "endpoint_url": counter.origin})
+        else:
+            url = f"{counter.origin}/counted/0.bin"
+        for reads in (1, 2, 3):  # a job's first check differs from its later ones
+            assert steadyfs.read_bytes(url) == data
+            assert len(counter.requests) == reads
+    assert steadyfs.stats()["hits"] == 2
 
 
 @only("sftp")

@@ -102,7 +102,7 @@ class _Listed:
         metadata = Metadata(self.runtime.reader)
         top = self.target.path.rstrip("/") or "/"
         for path, child in Walker(metadata, fail, with_info=True).by_level(top):
-            parts = path.removeprefix(top).strip("/").split("/")
+            parts = path.removeprefix(top).removeprefix("/").split("/")
             if any(part in ("", ".", "..") or os.sep in part for part in parts):
                 raise OSError(errno.EINVAL, "No local file can have this name", metadata.locate(path).display)
             name = os.path.join(self.name, *parts)

@@ -48,7 +48,7 @@ class Runtime:
         self.cache = Cache(self.location, job, clock, self._timer, self.guard)
         self.temp_files = self._new_temp_files(self.location.folder, only_there=False)
         self.sources = Sources(job, clock, self._timer)
-        self.router = Router(config, table, job, self.sources, self.temp_files.unnamed)
+        self.router = Router(config, table, job, self.sources, self.cache, self.temp_files.unnamed)
         self.reader = Reader(self.router, self.cache, job, clock)
         self.files = Files(self.reader, self.temp_files, table, job, clock, self._timer)
         self.real_files = RealFiles(self.reader, job)

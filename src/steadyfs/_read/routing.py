@@ -24,6 +24,7 @@ from .._base.settings import Settings, Table
 from .._base.text import is_url, printable, redact
 from .._base.threads import new_lock
 from .._cache import names
+from .._cache.cache import Cache
 from .._source import urls
 from .._source.attempt import Attempt
 from .._source.backend import MakeTempFile, tag_of
@@ -32,6 +33,7 @@ from .._source.mount.backend import MountBackend
 from .._source.mount.fuse import FuseBackend
 from .._source.source import Source, Sources
 from .._source.task import Task
+from .._source.urls.naming import without_signature
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PATH_TYPES = (str, bytes, os.PathLike)
@@ -60,6 +62,7 @@ class Route:
     #: The mounts that it was worked out from. Any mount on the machine gives a new table, and mostly the same route.
     table: dict[str, Mount] | None = field(default=None, repr=False, compare=False)
     options: Mapping[str, Any] | None = field(default=None, repr=False)
+    former_prefix: str = ""  # of a URL: the one that 0.3.0 gave it
 
     @property
     def keeps_pixels(self) -> bool:
@@ -155,12 +158,19 @@ def is_below(path: str, folder: str) -> bool:
 
 class Router:
     def __init__(
-        self, config: Settings, table: MountTable, job: Job, sources: Sources, make_temp_file: MakeTempFile
+        self,
+        config: Settings,
+        table: MountTable,
+        job: Job,
+        sources: Sources,
+        cache: Cache,
+        make_temp_file: MakeTempFile,
     ) -> None:
         self._settings = config
         self._table = table
         self._job = job
         self.sources = sources
+        self._cache = cache
         self._now = sources.clock.monotonic
         self._make_temp_file = make_temp_file
         self._url_prefixes = {redact(prefix) for prefix in config.mounts if is_url(prefix)}
@@ -324,9 +334,16 @@ class Router:
         place = inner if inner in self._url_prefixes or inner.count("/") < 3 else inner.rpartition("/")[0]
         memo = f"{url.partition(':')[0]} {urls.is_chain(url)} {place} {tag_of(login, extra) if login or extra else ''}"
         route = self._routes.get(memo) or self._remember(memo, self._route_url(url, place, login, extra or {}))
-        # What redaction removes may name another file, so a one-way hash of it stays in the name.
-        name = plain if plain == url else names.join(plain, hashlib.sha256(os.fsencode(url)).hexdigest()[:32])
-        return Target(route, url, os.fsencode(route.prefix + name), plain)
+        return Target(route, url, self._name_in_cache(route, url, plain), plain)
+
+    def _name_in_cache(self, route: Route, url: str, plain: str) -> bytes:
+        """0.3.0 named an entry by its signature and all its options too. Such a name holds while its entry lasts."""
+        unsigned = without_signature(url)
+        if route.cached and (unsigned != url or route.former_prefix != route.prefix):
+            former = _url_name(route.former_prefix, url, plain)
+            if self._cache.find(names.key_of(former)):
+                return former
+        return _url_name(route.prefix, unsigned, plain)
 
     def _route_url(self, url: str, place: str, login: str, extra: Mapping[str, Any]) -> Route:
         policy = settings.policy(self.table_for(place))
@@ -340,8 +357,15 @@ class Router:
         backend = partial(urls.backend, url, options, make_temp_file=self._make_temp_file)
         source = self.sources.get(label, variant, label, backend)
         route = Route("", source, policy, policy.use_cache is not False, names.join(endpoint, ""), options=extra)
+        route.former_prefix = names.join(urls.endpoint_with_all(url, options), "")
         _log_route(place, route)
         return route
+
+
+def _url_name(prefix: str, url: str, plain: str) -> bytes:
+    """What redaction removes may name another file, so a one-way hash of it stays in the name."""
+    name = plain if plain == url else names.join(plain, hashlib.sha256(os.fsencode(url)).hexdigest()[:32])
+    return os.fsencode(prefix + name)
 
 
 def _log_route(folder: str, route: Route) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._base.text import redact
 from ..backend import Backend, MakeTempFile, ServerClock, tag_of
+from . import naming
 
 
 class _Kind(NamedTuple):
@@ -43,6 +44,11 @@ def root_of(url: str) -> str:
 
 def endpoint(url: str, options: Mapping[str, Any]) -> str:
     """What else, beside the URL, decides which bytes it names. Options that we do not know are only hashed."""
+    return endpoint_with_all(url, naming.content_options(url.partition(":")[0], options))
+
+
+def endpoint_with_all(url: str, options: Mapping[str, Any]) -> str:
+    """With no option left out, as in the names that 0.3.0 wrote."""
     if _TUNED.get(url.partition("://")[0]) is not _S3:
         return f"{tag_of(sorted(options.items())):x}" if options else ""
     from fsspec.config import conf

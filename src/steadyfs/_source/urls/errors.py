@@ -18,6 +18,7 @@ _BY_CLASS = {
     "TooManyRedirects": errno.ELOOP,
     "NoCredentialsError": errno.EACCES,
     "PartialCredentialsError": errno.EACCES,
+    "CredentialRetrievalError": errno.EACCES,
     "BadHostKeyException": errno.EACCES,
     "NoValidConnectionsError": errno.ECONNREFUSED,
     "FileNotFoundError": errno.ENOENT,
