@@ -1,6 +1,7 @@
 """Turning what network libraries raise into an errno."""
 
 import errno
+import functools
 import re
 import socket
 import ssl
@@ -125,6 +126,7 @@ def _retry_after(error: BaseException) -> float | None:
     return max(then - now, 0)
 
 
+@functools.lru_cache
 def time_of(http_date: str) -> float | None:
     try:
         parsed = parsedate_tz(http_date)

@@ -16,7 +16,8 @@ from ..attempt import Attempt, PartKey
 from ..backend import Checked, Child, Fetched, Listing, MakeTempFile, ServerClock, Span, Version, tag_of
 from . import replies, s3_credentials
 from .body import Body
-from .generic import CHUNK, absent_beside, wait_for
+from .event_loop import wait_for
+from .generic import CHUNK, absent_beside
 
 # Retries, deadlines and the limit on connections are ours.
 _CLIENT = {"retries": {"total_max_attempts": 1}, "read_timeout": 86400, "max_pool_connections": 1024}

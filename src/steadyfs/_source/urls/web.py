@@ -13,7 +13,8 @@ from ..attempt import Attempt
 from ..backend import Checked, Child, Fetched, Listing, ServerClock, Span, Version, tag_of
 from . import errors, replies, web_session
 from .body import UNKNOWN, Body
-from .generic import absent_beside, wait_for
+from .event_loop import wait_for
+from .generic import absent_beside
 
 _NO_SUCH_RANGE = 416
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
