@@ -5,7 +5,7 @@ SUITE := $(PYTEST) -n 3 --dist loadgroup
 NEWEST ?= python3.15
 
 .PHONY: demo test lint suite suite-without-torch suite-with-torch test-nfs test-windows test-newest test-install
-.PHONY: test-stacks test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
+.PHONY: test-stacks test-stores test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
@@ -47,6 +47,9 @@ test-nfs-torch: .venv/dev
 test-stacks: .venv-stacks/ready
 	.venv-stacks/bin/python $(PYTEST) tests/stacks/test_stacks.py
 
+test-stores: .venv-stores/ready
+	.venv-stores/bin/python $(PYTEST) tests/stores/test_*.py
+
 test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE
 
@@ -84,6 +87,7 @@ bench-all: bench
 
 , := ,
 TOOLS := steadyfs and the test tools
+STORE_EXTRAS := s3,http,sftp,gcs,azure,hf
 TORCH := torch, which is several GB and takes minutes
 
 # Arguments: the environment's folder, and pytest's arguments.
@@ -120,6 +124,10 @@ endef
 
 .venv-stacks/ready: pyproject.toml
 	$(call environment,.venv-stacks,$(PYTHON),--group stacks --editable .,steadyfs and the training stacks$(,) with $(TORCH))
+	touch $@
+
+.venv-stores/ready: pyproject.toml
+	$(call environment,.venv-stores,$(PYTHON),--group stores --editable '.[$(STORE_EXTRAS)]',steadyfs with a client and a server for each store)
 	touch $@
 
 .venv-small/ready: pyproject.toml

@@ -10,7 +10,8 @@ from steadyfs._source.mount.fuse import FuseBackend
 from .rigs import daemons, fuse_mount
 from .support import ROOT, flush, new_job
 
-collect_ignore = ["stacks"] + ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
+collect_ignore = ["stacks", "stores"]
+collect_ignore += ["nfs"] * ("NFS_MOUNTS" not in os.environ) + ["test_windows.py"] * (os.name != "nt")
 TORCH_MODULES = (
     "test_demo.py",
     "test_distributed.py",

@@ -1,4 +1,4 @@
-"""Backends for URLs. Any fsspec protocol works; the common ones are tuned to fetch in one request."""
+"""Backends for URLs. The tested stores each have their own; any other protocol gets the generic one."""
 
 import importlib
 import os
@@ -23,7 +23,16 @@ _WEB, _S3, _SFTP = (
     _Kind("s3", "S3Backend", "s3"),
     _Kind("sftp", "SftpBackend", "sftp"),
 )
-_TUNED = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "sftp": _SFTP, "ssh": _SFTP}
+_TUNED = {
+    "http": _WEB,
+    "https": _WEB,
+    "s3": _S3,
+    "s3a": _S3,
+    "sftp": _SFTP,
+    "ssh": _SFTP,
+    "ftp": _Kind("ftp", "FtpBackend"),
+    "webdav": _Kind("webdav", "WebDavBackend"),
+}
 
 
 def is_tuned(url: str) -> bool:
@@ -37,6 +46,8 @@ def is_chain(url: str) -> bool:
 
 def root_of(url: str) -> str:
     """The server or bucket; for a chain, that of its last link."""
+    if url.startswith("webdav://"):  # all of it is a path, below the option `base_url`
+        return "webdav://"
     found = re.match(r"[^:/]+://[^/?#]*", redact(url.rpartition("::")[2] if is_chain(url) else url))
     return found[0] if found else "file://"
 

@@ -1,4 +1,4 @@
-"""The backend for any fsspec file system."""
+"""The backend for an fsspec file system that has none of its own, and the base of those that do."""
 
 import asyncio
 import contextlib
@@ -58,7 +58,7 @@ class FsspecBackend(Backend):
 
     def check(self, attempt: Attempt, sample: Span | None) -> Checked:
         with self.connected(attempt) as (fs, path):
-            version = self.version(fs.info(path))
+            version = self.version(self.describe(fs, path))
             if not (sample and version.weak) or version.size == UNKNOWN:
                 return Checked(version)
             start, end = sample.within(version.size)
@@ -67,7 +67,7 @@ class FsspecBackend(Backend):
     def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
         body = Body(attempt, span, self.make_temp_file)
         with self.connected(attempt) as (fs, path):
-            info = fs.info(path)
+            info = self.describe(fs, path)
             if info["type"] == "directory":
                 raise faults.failure(errno.EISDIR)
             version = self.version(info)
@@ -78,28 +78,34 @@ class FsspecBackend(Backend):
                 for chunk in [self.sample(fs, path, start, body.end or 0)] if is_short_range else chunks:
                     if not body.add(chunk):
                         break
-                afterwards = self.version(fs.info(path))
+                afterwards = self.version(self.describe(fs, path))
                 if (afterwards.tag, afterwards.size) != (version.tag, version.size):
                     raise faults.changed()
         return body.finish()
 
     def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
         with self.connected(attempt) as (fs, path):
-            return dict(fs.info(path))
+            return self.describe(fs, path)
 
     def listing(self, attempt: Attempt) -> Listing:
         with self.connected(attempt) as (fs, path):
-            infos = fs.ls(path, detail=True)
+            infos = self.children(fs, path)
         if [info["name"] for info in infos if info["type"] == "file"] == [path]:
             raise faults.failure(errno.ENOTDIR)
         return Listing(child(info) for info in infos if info["name"].strip("/") != path.strip("/"))
 
     def probe(self, attempt: Attempt) -> None:
         with self.connected(attempt) as (fs, path):
-            fs.info(absent_beside(path))
+            self.describe(fs, absent_beside(path))
 
     def translate(self, error: Exception, attempt: Attempt) -> Exception:
         return errors.translate(error, attempt.path, self.options)
+
+    def describe(self, fs: Any, path: str) -> dict[str, Any]:
+        return dict(fs.info(path))
+
+    def children(self, fs: Any, path: str) -> list[dict[str, Any]]:
+        return list(fs.ls(path, detail=True))
 
     def version(self, info: Mapping[str, Any]) -> Version:
         size = UNKNOWN if info.get("size") is None else int(info["size"])

@@ -1,0 +1,35 @@
+"""What is particular to one store."""
+
+import pytest
+
+import steadyfs
+
+from .test_contract import counted, put
+
+
+def only(*names):
+    return pytest.mark.parametrize("store", names, indirect=True)
+
+
+@only("ftp")
+@pytest.mark.parametrize("reply", ["425 Cannot open data connection.", "530 Too many connections."])
+def test_a_passing_refusal_of_a_transfer_is_retried(server, reply):
+    url, data = put(server, "refused")
+    server.fail_next_transfer(reply)
+    assert steadyfs.read_bytes(url) == data
+    assert counted("retries") == 1
+
+
+@only("ftp")
+def test_an_unreadable_file_is_not_taken_for_a_missing_one(server):
+    url, _ = put(server, "unreadable")
+    server.fail_next_transfer("550 Permission denied.")
+    with pytest.raises(PermissionError):
+        steadyfs.read_bytes(url)
+
+
+@only("ftp", "old-ftp", "webdav")
+def test_a_folder_is_not_read_as_a_file(server):
+    put(server, "folder/a")
+    with pytest.raises(IsADirectoryError):
+        steadyfs.read_bytes(server.url("folder"))
