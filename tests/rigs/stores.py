@@ -69,3 +69,15 @@ class WebDavServer(_PythonServer):
 
 class WebDavServerWithoutETags(WebDavServer):
     arguments = ("ETag",)
+
+
+class HubMock(_PythonServer):
+    program = "hub"
+    needs = ("huggingface_hub",)
+
+    @property
+    def storage_options(self) -> dict:
+        return {"endpoint": self.address, "token": PASSWORD}
+
+    def url(self, name: str = "") -> str:
+        return f"hf://datasets/owner/data/{name}"

@@ -90,4 +90,5 @@ STORES = {
     "old-ftp": FTP._replace(server=stores.OldFtpServer, cold=11, check=4, first_check=7),
     "webdav": Store(stores.WebDavServer, cold=1, check=1, deny=wrong_auth),
     "webdav-without-etags": Store(stores.WebDavServerWithoutETags, cold=1, check=1, deny=wrong_auth),
+    "hf": Store(stores.HubMock, cold=2, check=1),
 }  # end

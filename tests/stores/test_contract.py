@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,12 @@ def test_the_right_bytes(server):
         url, data = put(server, f"sizes/{size}", size)
         assert [steadyfs.read_bytes(url) for _ in range(2)] == [data, data]
     assert counted("retries") == 0
+
+
+def test_a_cached_file_as_a_local_one(server):
+    url, data = put(server, "local")
+    steadyfs.read_bytes(url)
+    assert Path(steadyfs.cached_path(url)).read_bytes() == data
 
 
 def test_odd_names(server):

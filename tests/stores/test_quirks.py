@@ -33,3 +33,11 @@ def test_a_folder_is_not_read_as_a_file(server):
     put(server, "folder/a")
     with pytest.raises(IsADirectoryError):
         steadyfs.read_bytes(server.url("folder"))
+
+
+@only("hf")
+def test_a_renamed_repository_is_followed(server):
+    url, data = put(server, "moved")
+    url = url.replace("owner/data", "owner/old-name")
+    assert [steadyfs.read_bytes(url) for _ in range(2)] == [data, data]
+    assert counted("hits") == 1

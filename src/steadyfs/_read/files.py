@@ -202,13 +202,15 @@ class Files:
 
     def _content(self, item: FileItem, result: Result[bytes | LargeFile]) -> Content:
         value = result.value
+        # A check may learn the tag and not the size.
+        version = result.version if result.version and result.version.size >= 0 else None
         if not isinstance(value, bytes):
             if value.copy:
                 return InTempFile(item.target, value.copy, value.version)
             handle = result.handle or item.handle
-            return InRanges(self._reader, item.target, result.version or value.version, handle, item.bypass_cache)
+            return InRanges(self._reader, item.target, version or value.version, handle, item.bypass_cache)
         self._reader.count(item.target, len(value), result.is_hit)
-        content = InMemory(item.target, value, result.version or Version(result.tag, len(value)))
+        content = InMemory(item.target, value, version or Version(result.tag, len(value)))
         content.handle = item.handle
         content.is_bypassed = item.bypass_cache
         return content

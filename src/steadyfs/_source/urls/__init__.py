@@ -32,6 +32,7 @@ _TUNED = {
     "ssh": _SFTP,
     "ftp": _Kind("ftp", "FtpBackend"),
     "webdav": _Kind("webdav", "WebDavBackend"),
+    "hf": _Kind("hub", "HubBackend", "hf"),
 }
 
 

@@ -140,7 +140,8 @@ class FsspecBackend(Backend):
             protocol = attempt.path.partition(":")[0]
             kind, nested = fsspec.get_filesystem_class(protocol), options.pop(protocol, {})
             fs = kind(**{**options, **nested, **kind._get_kwargs_from_urls(_without_name(attempt.path)[0])})
-        fs.dircache.use_listings_cache = False
+        if not isinstance(fs.dircache, dict):  # which has no such switch
+            fs.dircache.use_listings_cache = False
         return fs
 
     def disconnect(self, fs: Any) -> None:
