@@ -1,5 +1,6 @@
 """More remote stores on loopback, used like those in `servers`. Their programs are in `store_servers`."""
 
+import os
 import sys
 
 from tests.rigs.proxy import HOST
@@ -81,3 +82,17 @@ class HubMock(_PythonServer):
 
     def url(self, name: str = "") -> str:
         return f"hf://datasets/owner/data/{name}"
+
+
+class GcsMock(_PythonServer):
+    program = "gcs"
+    needs = ("gcsfs",)
+
+    @property
+    def storage_options(self) -> dict:
+        # Never restored. Without it, gcsfs asks Google when the token expires.
+        os.environ["FETCH_RAW_TOKEN_EXPIRY"] = "0"
+        return {"endpoint_url": self.address, "token": PASSWORD, "project": "project"}
+
+    def url(self, name: str = "") -> str:
+        return f"gs://bucket/{name}"

@@ -17,6 +17,10 @@ def wrong_auth(server):
     steadyfs.configure(storage_options={**server.storage_options, "auth": (stores.USER, "wrong")})
 
 
+def wrong_token(server):
+    steadyfs.configure(storage_options={**server.storage_options, "token": "wrong"})
+
+
 def answer_403(server):
     server.proxy.set(busy_ppm=1_000_000, busy_status=403)
 
@@ -91,4 +95,5 @@ STORES = {
     "webdav": Store(stores.WebDavServer, cold=1, check=1, deny=wrong_auth),
     "webdav-without-etags": Store(stores.WebDavServerWithoutETags, cold=1, check=1, deny=wrong_auth),
     "hf": Store(stores.HubMock, cold=2, check=1),
+    "gs": Store(stores.GcsMock, cold=1, check=1, deny=wrong_token),
 }  # end

@@ -41,3 +41,20 @@ def test_a_renamed_repository_is_followed(server):
     url = url.replace("owner/data", "owner/old-name")
     assert [steadyfs.read_bytes(url) for _ in range(2)] == [data, data]
     assert counted("hits") == 1
+
+
+@only("gs")
+def test_a_url_may_name_a_generation(server):
+    url, data = put(server, "versioned")
+    generation = (server.root / "versioned").stat().st_ctime_ns
+    assert steadyfs.read_bytes(f"{url}?generation={generation}") == data
+    with pytest.raises(FileNotFoundError):
+        steadyfs.read_bytes(f"{url}?generation=1")
+
+
+@only("gs", "hf", "webdav")
+def test_a_large_file_takes_few_requests(store, server):
+    url, _ = put(server, "forty", 40 << 20)
+    before = server.requests()
+    steadyfs.read_bytes(url)
+    assert server.requests() - before <= 11 * store.cold  # one for its size, and one for each 4 MiB

@@ -23,6 +23,7 @@ _WEB, _S3, _SFTP = (
     _Kind("s3", "S3Backend", "s3"),
     _Kind("sftp", "SftpBackend", "sftp"),
 )
+_GCS = _Kind("gcs", "GcsBackend", "gcs")
 _TUNED = {
     "http": _WEB,
     "https": _WEB,
@@ -33,6 +34,8 @@ _TUNED = {
     "ftp": _Kind("ftp", "FtpBackend"),
     "webdav": _Kind("webdav", "WebDavBackend"),
     "hf": _Kind("hub", "HubBackend", "hf"),
+    "gs": _GCS,
+    "gcs": _GCS,
 }
 
 

@@ -61,6 +61,8 @@ class DownloadingBackend(generic.FsspecBackend):
             if reply.status == _NO_SUCH_RANGE:
                 return Checked(Version(0, 0))
             offset, version = self._describe(reply)
+            if version.size == UNKNOWN:  # a part of a packed form cannot be unpacked
+                return Checked(version)
             if reply.status == _PART:
                 data = b"".join(reply.chunks)  # to its end, or the connection could not be used again
             elif version.weak and offset == start:

@@ -132,13 +132,16 @@ class FsspecBackend(Backend):
             while chunk := file.read(CHUNK):
                 yield chunk
 
+    def file_system_class(self, protocol: str) -> Any:
+        return fsspec.get_filesystem_class(protocol)
+
     def connect(self, attempt: Attempt, **options: Any) -> Any:
         options = {**options, **self.options, "skip_instance_cache": True}
         if is_chain(attempt.path):
             fs, _ = fsspec.url_to_fs(attempt.path, **options)
         else:  # which url_to_fs would take for a chain if it held `::`
             protocol = attempt.path.partition(":")[0]
-            kind, nested = fsspec.get_filesystem_class(protocol), options.pop(protocol, {})
+            kind, nested = self.file_system_class(protocol), options.pop(protocol, {})
             fs = kind(**{**options, **nested, **kind._get_kwargs_from_urls(_without_name(attempt.path)[0])})
         if not isinstance(fs.dircache, dict):  # which has no such switch
             fs.dircache.use_listings_cache = False
