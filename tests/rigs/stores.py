@@ -1,10 +1,12 @@
 """More remote stores on loopback, used like those in `servers`. Their programs are in `store_servers`."""
 
+import getpass
 import os
+import subprocess
 import sys
 
 from tests.rigs.proxy import HOST
-from tests.rigs.servers import _FileServer, _missing
+from tests.rigs.servers import _FileServer, _missing, _which
 
 USER = "reader"
 PASSWORD = "open-sesame"
@@ -96,3 +98,46 @@ class GcsMock(_PythonServer):
 
     def url(self, name: str = "") -> str:
         return f"gs://bucket/{name}"
+
+
+class SmbServer(_FileServer):
+    """Samba's smbd, with one share for the current user."""
+
+    @staticmethod
+    def unavailable() -> str | None:
+        return _missing(programs=("smbd", "pdbedit"), modules=("smbclient",))
+
+    @property
+    def storage_options(self) -> dict:
+        return {"username": getpass.getuser(), "password": PASSWORD}
+
+    def url(self, name: str = "") -> str:
+        return f"smb://{HOST}:{self.proxy.port}/share/{name}"
+
+    def _configure(self) -> list[str]:
+        state = self.folder / "state"
+        state.mkdir()
+        config = self.folder / "smb.conf"
+        config.write_text(f"""
+            [global]
+            server role = standalone server
+            interfaces = {HOST}
+            bind interfaces only = yes
+            smb ports = {self.port}
+            disable netbios = yes
+            load printers = no
+            disable spoolss = yes
+            private dir = {state}
+            lock directory = {state}
+            state directory = {state}
+            cache directory = {state}
+            pid directory = {state}
+            ncalrpc dir = {state}/rpc
+            log file = {state}/log
+            [share]
+            path = {self.root}
+            mangled names = no
+        """)
+        add_user = [_which("pdbedit"), "--configfile", config, "--create", "--password-from-stdin", getpass.getuser()]
+        subprocess.run(add_user, input=f"{PASSWORD}\n" * 2, text=True, check=True, capture_output=True)
+        return [_which("smbd"), "--foreground", "--debug-stdout", "--configfile", str(config)]

@@ -86,6 +86,14 @@ FTP = Store(
     cut=cut_ftp_transfer,
     speaks_http=False,
 )
+SMB = Store(
+    stores.SmbServer,
+    cold=5,
+    check=1,
+    count=count_calls_of("smbprotocol.transport.Tcp.send"),
+    deny=wrong_password,
+    speaks_http=False,
+)
 STORES = {
     "http": Store(servers.HttpServer, cold=1, check=1, count=count_in_the_proxy),
     "s3": Store(servers.S3Server, cold=1, check=1, count=count_in_the_proxy),
@@ -96,4 +104,5 @@ STORES = {
     "webdav-without-etags": Store(stores.WebDavServerWithoutETags, cold=1, check=1, deny=wrong_auth),
     "hf": Store(stores.HubMock, cold=2, check=1),
     "gs": Store(stores.GcsMock, cold=1, check=1, deny=wrong_token),
+    "smb": SMB,
 }  # end

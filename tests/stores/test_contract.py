@@ -45,7 +45,9 @@ def test_a_cached_file_as_a_local_one(server):
 
 
 def test_odd_names(server):
-    names = ["a b", "é+ü", "a::b"]
+    names = ["a b", "é+ü"]
+    if not server.url().startswith("smb"):  # which allows no colon
+        names += ["a::b"]
     if not server.url().startswith("http"):  # where these have a meaning
         names += ["a#b", "a%20b"]
     for name in names:

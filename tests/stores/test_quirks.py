@@ -4,6 +4,7 @@ import pytest
 
 import steadyfs
 
+from ..rigs.proxy import HOST
 from .test_contract import counted, put
 
 
@@ -58,3 +59,15 @@ def test_a_large_file_takes_few_requests(store, server):
     before = server.requests()
     steadyfs.read_bytes(url)
     assert server.requests() - before <= 11 * store.cold  # one for its size, and one for each 4 MiB
+
+
+@only("smb")
+def test_a_file_that_another_client_has_open(server):
+    import smbclient
+
+    url, data = put(server, "held")
+    login = {**server.storage_options, "port": server.port, "connection_cache": {}}
+    with smbclient.open_file(rf"\\{HOST}\share\held", "rb", share_access="r", **login):
+        assert steadyfs.read_bytes(url) == data
+    smbclient.reset_connection_cache(connection_cache=login["connection_cache"])
+    assert counted("retries") == 0

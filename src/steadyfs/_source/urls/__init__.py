@@ -36,6 +36,7 @@ _TUNED = {
     "hf": _Kind("hub", "HubBackend", "hf"),
     "gs": _GCS,
     "gcs": _GCS,
+    "smb": _Kind("smb", "SmbBackend"),
 }
 
 

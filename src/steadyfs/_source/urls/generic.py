@@ -101,6 +101,9 @@ class FsspecBackend(Backend):
     def translate(self, error: Exception, attempt: Attempt) -> Exception:
         return errors.translate(error, attempt.path, self.options)
 
+    def path_in(self, fs: Any, url: str) -> str:
+        return str(fs._strip_protocol(url))
+
     def describe(self, fs: Any, path: str) -> dict[str, Any]:
         return dict(fs.info(path))
 
@@ -162,7 +165,7 @@ class FsspecBackend(Backend):
         keep = False
         try:
             url, name = (attempt.path.partition("::")[0], "") if chain else _without_name(attempt.path)
-            path = fs._strip_protocol(url)
+            path = self.path_in(fs, url)
             yield fs, path[:-1] + name if name else path
             keep = not chain
         except Exception as error:
