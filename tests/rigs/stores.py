@@ -1,5 +1,6 @@
 """More remote stores on loopback, used like those in `servers`. Their programs are in `store_servers`."""
 
+import base64
 import getpass
 import os
 import subprocess
@@ -141,3 +142,16 @@ class SmbServer(_FileServer):
         add_user = [_which("pdbedit"), "--configfile", config, "--create", "--password-from-stdin", getpass.getuser()]
         subprocess.run(add_user, input=f"{PASSWORD}\n" * 2, text=True, check=True, capture_output=True)
         return [_which("smbd"), "--foreground", "--debug-stdout", "--configfile", str(config)]
+
+
+class AzureMock(_PythonServer):
+    program = "azure"
+    needs = ("adlfs",)
+
+    @property
+    def storage_options(self) -> dict:
+        key = base64.b64encode(PASSWORD.encode()).decode()
+        return {"connection_string": f"AccountName=account;AccountKey={key};BlobEndpoint={self.address}/account"}
+
+    def url(self, name: str = "") -> str:
+        return f"az://container/{name}"

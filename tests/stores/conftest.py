@@ -65,6 +65,7 @@ def store(request):
 @pytest.fixture
 def server(store, running):
     server = running(store.server)
+    server.proxy.reset_counters()
     steadyfs.configure(storage_options=server.storage_options)
     yield server
     server.proxy.heal()

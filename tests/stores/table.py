@@ -105,4 +105,5 @@ STORES = {
     "hf": Store(stores.HubMock, cold=2, check=1),
     "gs": Store(stores.GcsMock, cold=1, check=1, deny=wrong_token),
     "smb": SMB,
-}  # end
+    "az": Store(stores.AzureMock, cold=2, check=1),
+}

@@ -53,7 +53,7 @@ def test_a_url_may_name_a_generation(server):
         steadyfs.read_bytes(f"{url}?generation=1")
 
 
-@only("gs", "hf", "webdav")
+@only("az", "gs", "hf", "webdav")
 def test_a_large_file_takes_few_requests(store, server):
     url, _ = put(server, "forty", 40 << 20)
     before = server.requests()

@@ -24,6 +24,7 @@ _WEB, _S3, _SFTP = (
     _Kind("sftp", "SftpBackend", "sftp"),
 )
 _GCS = _Kind("gcs", "GcsBackend", "gcs")
+_AZURE = _Kind("azure", "AzureBackend", "azure")
 _TUNED = {
     "http": _WEB,
     "https": _WEB,
@@ -37,6 +38,9 @@ _TUNED = {
     "gs": _GCS,
     "gcs": _GCS,
     "smb": _Kind("smb", "SmbBackend"),
+    "az": _AZURE,
+    "abfs": _AZURE,
+    "abfss": _AZURE,
 }
 
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import errno
-import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import faults
 from ..attempt import Attempt
-from ..backend import Checked, Fetched, MakeTempFile, ServerClock, Span, Version
+from ..backend import Checked, Fetched, Span, Version
 from . import errors, generic, replies
 from .body import UNKNOWN, Body
+from .sharing import SharingBackend
 
 _PART = 206
 _NO_SUCH_RANGE = 416
@@ -30,16 +30,8 @@ class Reply(NamedTuple):
     chunks: Iterator[bytes]
 
 
-class DownloadingBackend(generic.FsspecBackend):
-    """Reads share one client, and a subclass says how it asks for a file. Listings are left to fsspec."""
-
-    width = 64
-    check_opens = True  # it takes a connection, and a server has only so many
-
-    def __init__(self, url: str, options: Mapping[str, Any], clock: ServerClock, make_temp_file: MakeTempFile) -> None:
-        super().__init__(url, options, clock, make_temp_file)
-        self._fs: Any = None
-        self._connecting = threading.Lock()
+class DownloadingBackend(SharingBackend):
+    """A subclass says how it asks for a file. Listings are left to fsspec."""
 
     @abstractmethod
     def get(self, attempt: Attempt, url: str, headers: dict[str, str]) -> contextlib.AbstractContextManager[Reply]:
@@ -48,12 +40,6 @@ class DownloadingBackend(generic.FsspecBackend):
     @abstractmethod
     def version_in(self, headers: Mapping[str, str], size: int) -> Version:
         """The version that a reply's headers give."""
-
-    def client(self, attempt: Attempt) -> Any:
-        with self._connecting:
-            if self._fs is None:
-                self._fs = self.connect(attempt)
-            return self._fs
 
     def check(self, attempt: Attempt, sample: Span | None) -> Checked:
         start, end = sample or _FIRST_BYTE

@@ -24,11 +24,6 @@ class GcsBackend(DownloadingBackend):
         """Not the one that gcsfs registers, which asks a second service, by gRPC, what kind each bucket is."""
         return GCSFileSystem
 
-    @contextlib.contextmanager
-    def connected(self, attempt: Attempt) -> Iterator[tuple[Any, str]]:
-        """One client for all threads, as each would look for credentials anew."""
-        yield self.client(attempt), attempt.path.partition("://")[2].rstrip("/")
-
     def describe(self, fs: Any, path: str) -> dict[str, Any]:
         name, generation = _split_generation(path)
         return dict(fs.info(name, generation=generation))

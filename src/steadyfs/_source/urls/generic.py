@@ -102,7 +102,9 @@ class FsspecBackend(Backend):
         return errors.translate(error, attempt.path, self.options)
 
     def path_in(self, fs: Any, url: str) -> str:
-        return str(fs._strip_protocol(url))
+        url, name = (url.partition("::")[0], "") if is_chain(url) else _without_name(url)
+        path: str = fs._strip_protocol(url)
+        return path[:-1] + name if name else path
 
     def describe(self, fs: Any, path: str) -> dict[str, Any]:
         return dict(fs.info(path))
@@ -164,9 +166,7 @@ class FsspecBackend(Backend):
         chain = is_chain(attempt.path)
         keep = False
         try:
-            url, name = (attempt.path.partition("::")[0], "") if chain else _without_name(attempt.path)
-            path = self.path_in(fs, url)
-            yield fs, path[:-1] + name if name else path
+            yield fs, self.path_in(fs, attempt.path)
             keep = not chain
         except Exception as error:
             keep = not chain and faults.is_missing(self.translate(error, attempt))

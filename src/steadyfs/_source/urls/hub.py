@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import quote
 
 from huggingface_hub import get_session, hf_hub_url, parse_hf_uri
-from huggingface_hub.utils import build_hf_headers
 
 from .. import faults
 from ..attempt import Attempt
@@ -27,7 +26,8 @@ class HubBackend(DownloadingBackend):
 
     @contextlib.contextmanager
     def connected(self, attempt: Attempt) -> Iterator[tuple[Any, str]]:
-        with super().connected(attempt) as (fs, path):
+        """Its listings are not thread-safe, and must not outlast one call."""
+        with generic.FsspecBackend.connected(self, attempt) as (fs, path):
             try:
                 yield fs, path
             except FileNotFoundError:
@@ -69,7 +69,7 @@ class HubBackend(DownloadingBackend):
 
     def _request(self, attempt: Attempt, method: str, url: str, headers: dict[str, str]) -> Any:
         fs = self.client(attempt)
-        headers = {**build_hf_headers(token=fs.token), **headers}
+        headers = {**fs._api._build_hf_headers(), **headers}
         address = _address(url, fs.endpoint)
         return get_session().build_request(method, address, headers=headers, timeout=generic.patience(attempt))
 

@@ -22,10 +22,6 @@ class WebDavBackend(DownloadingBackend):
     def connect(self, attempt: Attempt, **options: Any) -> Any:
         return super().connect(attempt, retry=False, timeout=4 * attempt.policy.timeout)
 
-    def disconnect(self, fs: Any) -> None:
-        if not self.options.keys() & {"client", "http_client"}:  # the user's own
-            fs.client.http.close()
-
     @contextlib.contextmanager
     def get(self, attempt: Attempt, url: str, headers: dict[str, str]) -> Iterator[Reply]:
         client = self.client(attempt).client
