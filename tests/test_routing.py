@@ -16,6 +16,7 @@ from steadyfs._base.options import CacheSettings
 from steadyfs._cache import location
 from steadyfs._cli.doctor import doctor
 from steadyfs._runtime import current_runtime
+from steadyfs._source import urls
 
 from .support import files_in, until, write
 
@@ -182,3 +183,15 @@ def test_without_a_local_disk_it_runs_uncached_and_warns(mount, source, monkeypa
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_the_kernels_own_files_are_never_cached(cached):
     assert steadyfs.read_bytes("/proc/version").startswith(b"Linux")
+
+
+@pytest.mark.parametrize(
+    ("url", "variable"),
+    [("hf://a/b", "HF_ENDPOINT"), ("gs://a/b", "STORAGE_EMULATOR_HOST"), ("az://a/b", "AZURE_STORAGE_ACCOUNT_NAME")],
+)
+def test_a_server_that_the_environment_chooses_is_part_of_the_name(monkeypatch, url, variable):
+    names = set()
+    for server in ("one", "another"):
+        monkeypatch.setenv(variable, server)
+        names.add(urls.endpoint(url, {}))
+    assert len(names) == 2

@@ -1,4 +1,4 @@
-"""Backends for URLs. Any fsspec protocol works; the common ones are tuned to fetch in one request."""
+"""Backends for URLs. The tested stores each have their own; any other protocol gets the generic one."""
 
 import importlib
 import os
@@ -16,6 +16,7 @@ class _Kind(NamedTuple):
     module: str  # in this package; it is imported on first use
     backend: str  # the class in it
     extra: str = ""  # of steadyfs, that installs what it needs
+    variables: tuple[str, ...] = ()  # of the environment, that choose its server
 
 
 _ANY = _Kind("generic", "FsspecBackend")
@@ -24,7 +25,25 @@ _WEB, _S3, _SFTP = (
     _Kind("s3", "S3Backend", "s3"),
     _Kind("sftp", "SftpBackend", "sftp"),
 )
-_TUNED = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "sftp": _SFTP, "ssh": _SFTP}
+_GCS = _Kind("gcs", "GcsBackend", "gcs", ("STORAGE_EMULATOR_HOST",))
+_AZURE = _Kind("azure", "AzureBackend", "azure", ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_CONNECTION_STRING"))
+_TUNED = {
+    "http": _WEB,
+    "https": _WEB,
+    "s3": _S3,
+    "s3a": _S3,
+    "sftp": _SFTP,
+    "ssh": _SFTP,
+    "ftp": _Kind("ftp", "FtpBackend"),
+    "webdav": _Kind("webdav", "WebDavBackend"),
+    "hf": _Kind("hub", "HubBackend", "hf", ("HF_ENDPOINT",)),
+    "gs": _GCS,
+    "gcs": _GCS,
+    "smb": _Kind("smb", "SmbBackend"),
+    "az": _AZURE,
+    "abfs": _AZURE,
+    "abfss": _AZURE,
+}
 
 
 def is_tuned(url: str) -> bool:
@@ -38,13 +57,17 @@ def is_chain(url: str) -> bool:
 
 def root_of(url: str) -> str:
     """The server or bucket; for a chain, that of its last link."""
+    if url.startswith("webdav://"):  # all of it is a path, below the option `base_url`
+        return "webdav://"
     found = re.match(r"[^:/]+://[^/?#]*", redact(url.rpartition("::")[2] if is_chain(url) else url))
     return found[0] if found else "file://"
 
 
 def endpoint(url: str, options: Mapping[str, Any]) -> str:
     """What else, beside the URL, decides which bytes it names. Options that we do not know are only hashed."""
-    return endpoint_with_all(url, naming.content_options(url.partition(":")[0], options))
+    protocol = url.partition(":")[0]
+    ambient = {name: os.environ[name] for name in _TUNED.get(protocol, _ANY).variables if name in os.environ}
+    return endpoint_with_all(url, {**naming.content_options(protocol, options), **ambient})
 
 
 def endpoint_with_all(url: str, options: Mapping[str, Any]) -> str:

@@ -1,11 +1,10 @@
-"""The backend for any fsspec file system."""
+"""The backend for an fsspec file system that has none of its own, and the base of those that do."""
 
-import asyncio
 import contextlib
 import errno
 import os
 import re
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +12,7 @@ import fsspec
 from fsspec.asyn import get_loop
 
 from .. import faults
-from ..attempt import Attempt, Cancelled
+from ..attempt import Attempt
 from ..backend import Backend, Checked, Child, Fetched, Listing, MakeTempFile, ServerClock, Span, Version, tag_of
 from . import errors, is_chain, is_tuned
 from .body import UNKNOWN, Body
@@ -26,22 +25,6 @@ _TIME_MARKS = ("mtime", "LastModified", "last_modified", "updated", "modify", "m
 def patience(attempt: Attempt) -> float:
     """How long a silent connection is kept. A hedge races it long before, and a late answer is used."""
     return float(attempt.policy.timeout * (4 * 2 ** min(attempt.history.failures, 8) if attempt.tries else 1))
-
-
-def wait_for[T](coroutine: Coroutine[Any, Any, T], attempt: Attempt) -> T:
-    """Run on fsspec's event loop. Unlike a system call, it can be ended, which frees its connection."""
-    future = asyncio.run_coroutine_threadsafe(coroutine, get_loop())
-    try:
-        while not attempt.is_over:
-            with contextlib.suppress(TimeoutError):
-                future.exception(0.1)
-            if future.done():
-                return future.result()
-            if attempt.silent_for > patience(attempt):
-                raise faults.failure(errno.ETIMEDOUT)
-        raise Cancelled
-    finally:
-        future.cancel()
 
 
 class FsspecBackend(Backend):
@@ -58,7 +41,7 @@ class FsspecBackend(Backend):
 
     def check(self, attempt: Attempt, sample: Span | None) -> Checked:
         with self.connected(attempt) as (fs, path):
-            version = self.version(fs.info(path))
+            version = self.version(self.describe(fs, path))
             if not (sample and version.weak) or version.size == UNKNOWN:
                 return Checked(version)
             start, end = sample.within(version.size)
@@ -67,7 +50,7 @@ class FsspecBackend(Backend):
     def fetch(self, attempt: Attempt, span: Span | None) -> Fetched:
         body = Body(attempt, span, self.make_temp_file)
         with self.connected(attempt) as (fs, path):
-            info = fs.info(path)
+            info = self.describe(fs, path)
             if info["type"] == "directory":
                 raise faults.failure(errno.EISDIR)
             version = self.version(info)
@@ -78,28 +61,39 @@ class FsspecBackend(Backend):
                 for chunk in [self.sample(fs, path, start, body.end or 0)] if is_short_range else chunks:
                     if not body.add(chunk):
                         break
-                afterwards = self.version(fs.info(path))
+                afterwards = self.version(self.describe(fs, path))
                 if (afterwards.tag, afterwards.size) != (version.tag, version.size):
                     raise faults.changed()
         return body.finish()
 
     def info(self, attempt: Attempt, follow: bool) -> dict[str, Any]:
         with self.connected(attempt) as (fs, path):
-            return dict(fs.info(path))
+            return self.describe(fs, path)
 
     def listing(self, attempt: Attempt) -> Listing:
         with self.connected(attempt) as (fs, path):
-            infos = fs.ls(path, detail=True)
+            infos = self.children(fs, path)
         if [info["name"] for info in infos if info["type"] == "file"] == [path]:
             raise faults.failure(errno.ENOTDIR)
         return Listing(child(info) for info in infos if info["name"].strip("/") != path.strip("/"))
 
     def probe(self, attempt: Attempt) -> None:
         with self.connected(attempt) as (fs, path):
-            fs.info(absent_beside(path))
+            self.describe(fs, absent_beside(path))
 
     def translate(self, error: Exception, attempt: Attempt) -> Exception:
         return errors.translate(error, attempt.path, self.options)
+
+    def path_in(self, fs: Any, url: str) -> str:
+        url, name = (url.partition("::")[0], "") if is_chain(url) else _without_name(url)
+        path: str = fs._strip_protocol(url)
+        return path[:-1] + name if name else path
+
+    def describe(self, fs: Any, path: str) -> dict[str, Any]:
+        return dict(fs.info(path))
+
+    def children(self, fs: Any, path: str) -> list[dict[str, Any]]:
+        return list(fs.ls(path, detail=True))
 
     def version(self, info: Mapping[str, Any]) -> Version:
         size = UNKNOWN if info.get("size") is None else int(info["size"])
@@ -126,15 +120,19 @@ class FsspecBackend(Backend):
             while chunk := file.read(CHUNK):
                 yield chunk
 
+    def file_system_class(self, protocol: str) -> Any:
+        return fsspec.get_filesystem_class(protocol)
+
     def connect(self, attempt: Attempt, **options: Any) -> Any:
         options = {**options, **self.options, "skip_instance_cache": True}
         if is_chain(attempt.path):
             fs, _ = fsspec.url_to_fs(attempt.path, **options)
         else:  # which url_to_fs would take for a chain if it held `::`
             protocol = attempt.path.partition(":")[0]
-            kind, nested = fsspec.get_filesystem_class(protocol), options.pop(protocol, {})
+            kind, nested = self.file_system_class(protocol), options.pop(protocol, {})
             fs = kind(**{**options, **nested, **kind._get_kwargs_from_urls(_without_name(attempt.path)[0])})
-        fs.dircache.use_listings_cache = False
+        if not isinstance(fs.dircache, dict):  # which has no such switch
+            fs.dircache.use_listings_cache = False
         return fs
 
     def disconnect(self, fs: Any) -> None:
@@ -151,9 +149,7 @@ class FsspecBackend(Backend):
         chain = is_chain(attempt.path)
         keep = False
         try:
-            url, name = (attempt.path.partition("::")[0], "") if chain else _without_name(attempt.path)
-            path = fs._strip_protocol(url)
-            yield fs, path[:-1] + name if name else path
+            yield fs, self.path_in(fs, attempt.path)
             keep = not chain
         except Exception as error:
             keep = not chain and faults.is_missing(self.translate(error, attempt))
