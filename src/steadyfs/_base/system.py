@@ -191,13 +191,13 @@ def pwritev(fd: int, parts: list[bytes], offset: int) -> None:
 
 def new_memory_file() -> int:
     """On Linux. Pythons that were built against an old C library, as uv's are, have no `os.memfd_create`."""
-    if sys.platform != "linux":
-        raise NotImplementedError
-    close_on_exec = 1
-    fd: int = libc_with_gil.memfd_create(b"steadyfs", close_on_exec)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    if sys.platform == "linux":
+        close_on_exec = 1
+        fd: int = libc_with_gil.memfd_create(b"steadyfs", close_on_exec)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return fd
+    raise NotImplementedError
 
 
 def _pieces(data: bytes) -> list[memoryview]:

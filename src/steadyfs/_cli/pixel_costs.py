@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -63,7 +64,7 @@ def _costs_of(target: Target) -> Costs:
     pixels = image.tobytes()
     with runtime.temp_files.unnamed(lambda: [pixels], Need(len(pixels))) as file:
         os.fsync(file.fileno())
-        if hasattr(os, "posix_fadvise"):  # so that it comes from the disk
+        if sys.platform == "linux":  # so that it comes from the disk
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began = time.perf_counter()
         Image.frombytes(image.mode, image.size, pread(file.fileno(), len(pixels), 0))

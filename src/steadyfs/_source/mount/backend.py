@@ -137,7 +137,8 @@ class MountBackend(Backend):
     def _fetch_whole(self, fd: int, found: Attributes, attempt: Attempt, began: float) -> Fetched:
         attempt.begin_transfer(found.size)
         is_secret = self._is_secret(found, attempt)
-        if attempt.history.failures > 1 and faults.is_change(attempt.last_error):
+        # Not on every try: it takes a while, in which a file that is replaced again and again would change once more.
+        if attempt.history.failures % 3 == 2 and faults.is_change(attempt.last_error):
             found = self._current(fd)
             if (beginning := self._beginning_of_growing_file(fd, found, attempt)) is not None:
                 return Fetched(replace(self.version(found, attempt), trusted=False), beginning, is_secret)
