@@ -5,7 +5,7 @@ SUITE := $(PYTEST) -n 3 --dist loadgroup
 NEWEST ?= python3.15
 
 .PHONY: demo test lint suite suite-without-torch suite-with-torch test-nfs test-windows test-newest test-install
-.PHONY: test-stacks test-stores test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
+.PHONY: test-light-stacks test-stacks test-stores test-nfs-mounts test-nfs-automounts test-nfs-torch coverage soak bench bench-all
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$$DATA")
@@ -49,6 +49,9 @@ test-stacks: .venv-stacks/ready
 
 test-stores: .venv-stores/ready
 	.venv-stores/bin/python $(PYTEST) tests/stores/test_*.py
+
+test-light-stacks: .venv/dev
+	$(BIN)/python $(PYTEST) tests/stacks/test_stacks.py -k "decode_image or stateful or iterable or webdataset or h5py or lmdb"
 
 test-windows:
 	tests/rigs/windows -m pytest -p no:cacheprovider -q -r fE

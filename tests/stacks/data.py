@@ -1,5 +1,6 @@
 """Small data sets in the forms that the stacks read."""
 
+import importlib.util
 import json
 import random
 import tarfile
@@ -7,7 +8,6 @@ import tarfile
 import av
 import h5py
 import lmdb
-import nibabel
 import numpy
 import pandas
 import safetensors.numpy
@@ -31,6 +31,8 @@ def make_all(root):
     make_shards(root / "shards", root / "photos/train", names)
     make_media(root, rows)
     make_tables(root, rows, photos)
+    if importlib.util.find_spec("datasets"):  # the main environment has only the light stacks
+        make_for_heavy_stacks(root, rows)
 
 
 def make_detection(folder, photos):
@@ -49,12 +51,10 @@ def make_shards(folder, photos, names):
 
 
 def make_media(root, rows):
-    for folder in ("sounds", "videos", "volumes"):
+    for folder in ("sounds", "videos"):
         (root / folder).mkdir()
     for number, row in enumerate(rows):
         soundfile.write(root / f"sounds/{number:04d}.flac", row.view("int16"), 8000)
-        volume = nibabel.Nifti1Image(row[:4096].reshape(16, 16, 16), numpy.eye(4))
-        nibabel.save(volume, root / f"volumes/{number:04d}.nii.gz")
         with av.open(root / f"videos/{number:04d}.mp4", "w") as container:
             stream = container.add_stream("mpeg4", rate=10, width=48, height=32)
             for frame in range(3):
@@ -63,14 +63,22 @@ def make_media(root, rows):
 
 
 def make_tables(root, rows, photos):
-    import datasets
-
     rows.tofile(root / "tokens.bin")
     safetensors.numpy.save_file({"rows": rows}, root / "rows.safetensors")
     pandas.DataFrame({"row": [row.tobytes() for row in rows]}).to_parquet(root / "rows.parquet")
-    datasets.Dataset.from_dict({"row": rows}).save_to_disk(root / "saved")
     with h5py.File(root / "rows.h5", "w") as file:
         file["rows"] = rows
     with lmdb.open(str(root / "photos.lmdb")) as database, database.begin(write=True) as transaction:
         for number, photo in enumerate(photos):
             transaction.put(b"%d" % number, photo)
+
+
+def make_for_heavy_stacks(root, rows):
+    import datasets
+    import nibabel
+
+    datasets.Dataset.from_dict({"row": rows}).save_to_disk(root / "saved")
+    (root / "volumes").mkdir()
+    for number, row in enumerate(rows):
+        volume = nibabel.Nifti1Image(row[:4096].reshape(16, 16, 16), numpy.eye(4))
+        nibabel.save(volume, root / f"volumes/{number:04d}.nii.gz")
