@@ -53,18 +53,10 @@ class Admission:
         began = self._clock.monotonic()
         if began < self._next_look_for_pixels or not store.may_have_pixels():
             return False
-        locks = store.index.file
-        with self._long_wait():
-            if not locks.try_lock(EVICTING):
-                return self._wait_for_other(store, began, patience=5)
-            try:
-                if eviction.evict_pixels(store, missing):
-                    return True
-            finally:
-                locks.unlock(EVICTING)
-        now = self._clock.monotonic()
-        self._next_look_for_pixels = now + 50 * (now - began)
-        return False
+        has_room = self._evicting(store, lambda: eviction.evict_pixels(store, missing), began, patience=5)
+        if has_room is None:
+            self._next_look_for_pixels = self._after_fruitless_scan(began)
+        return bool(has_room)
 
     def _right_to_evict(self, store: Store, key: int) -> float | None:
         """None, or the time since which a running job must have left a pack idle for it to count as unused.
@@ -87,20 +79,32 @@ class Admission:
         began = self._clock.monotonic()
         if began < self._next_eviction:
             return False
+
+        def evict() -> bool:
+            store.trees.sweep(self._job)
+            running = {id_of(job) for job in self._job.running()}
+            return eviction.evict(store, missing, running, idle_since)
+
+        has_room = self._evicting(store, evict, began, patience)
+        if has_room is None:
+            self._next_eviction = self._after_fruitless_scan(began)
+        return bool(has_room)
+
+    def _evicting(self, store: Store, evict: Callable[[], bool], began: float, patience: float) -> bool | None:
+        """Evict, or wait for the process that does. Whether there may be room now; None if nothing could go."""
         locks = store.index.file
         with self._long_wait():
             if not locks.try_lock(EVICTING):
                 return self._wait_for_other(store, began, patience)
             try:
-                store.trees.sweep(self._job)
-                running = {id_of(job) for job in self._job.running()}
-                if eviction.evict(store, missing, running, idle_since):
-                    return True
+                return evict() or None
             finally:
                 locks.unlock(EVICTING)
+
+    def _after_fruitless_scan(self, began: float) -> float:
+        """When the next may begin, so that they cost 2% at most."""
         now = self._clock.monotonic()
-        self._next_eviction = now + 50 * (now - began)  # so fruitless scans cost 2% at most
-        return False
+        return now + 50 * (now - began)
 
     def _wait_for_other(self, store: Store, began: float, patience: float) -> bool:
         locks = store.index.file
