@@ -1,5 +1,6 @@
 """Libraries that open files in native code read through steadyfs under `install`, and give their own results."""
 
+import errno
 import importlib
 import os
 import pickle
@@ -344,3 +345,16 @@ def test_a_playlist_of_an_unknown_kind_and_a_column_of_file_names(make_mount, fi
     expected = observe()
     steadyfs.install(path)
     assert observe() == expected and expected[0]
+
+
+def test_a_call_for_which_no_copy_can_be_made_says_so(cached, monkeypatch, warned):
+    def fail(data):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("steadyfs._paths.memory_file", fail)
+    path = write(cached / "a.png", encoded(picture()))
+    steadyfs.install(cached)
+    assert cv2.imread(cached / "missing.png") is None and warned() == []
+    assert cv2.imread(path).shape == (32, 48, 3)
+    (warning,) = warned()
+    assert "straight from its mount" in warning and "Too many open files" in warning

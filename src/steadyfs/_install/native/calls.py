@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import re
 import time
@@ -21,6 +22,15 @@ from ..._source import faults
 from ..._stream import Stream
 
 _TRIES = 5  # for a library's own error, where the mount's faults may hide it
+_ABOUT_THE_FILE = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
 _WRITE_MODE = re.compile(r"[wax][bt+-]*|r[bt]?\+[bt]?|rw|write|append")
 
 
@@ -98,7 +108,9 @@ class Call:
             except NoRoomError as error:
                 current_runtime().real_files.warn_of_no_room(self.target, error)
                 was_there = False
-            except Exception:
+            except Exception as error:
+                if not was_there and getattr(error, "errno", None) not in _ABOUT_THE_FILE:
+                    self._warn(f"no copy could be made ({printable(error)})")
                 source = self.target.route.source
                 if was_there and source and source.health.is_down:
                     raise
