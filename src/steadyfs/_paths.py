@@ -165,16 +165,22 @@ def _leased(stack: contextlib.ExitStack, lease: Lease, listed: _Listed) -> str:
     shared = runtime.real_files.open_shared(file) if file.in_memory is None and os.name == "posix" else None
     if shared:
         stack.enter_context(shared)
-        link = NewFile(listed.name, tuple, shortcut=partial(_symlink, str(shared.name)))
-        return os.path.join(stack.enter_context(runtime.temp_files.folder(lambda: [link], Need())), listed.name)
+        return os.path.join(stack.enter_context(links_to({listed.name: str(shared.name)})), listed.name)
     if file.size > WHOLE_LIMIT or os.name != "posix":
         return _shared_or_lent(listed)
     return _private_copy(listed, stack, {})
 
 
-def _symlink(to: str, path: str) -> bool:
-    os.symlink(to, path)
-    return True
+def links_to(copies: dict[str, str]) -> contextlib.AbstractContextManager[str]:
+    """A temporary folder with a symlink to each copy, under these relative names."""
+
+    def link(copy: str, path: str) -> bool:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.symlink(copy, path)
+        return True
+
+    files = [NewFile(name, tuple, shortcut=partial(link, copy)) for name, copy in copies.items()]
+    return current_runtime().temp_files.folder(lambda: files, Need())
 
 
 def _is_local(target: Target) -> bool:

@@ -7,14 +7,13 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from ... import _files
 from ..._base.errors import SourceUnavailableError
 from ..._base.text import printable
-from ..._cache.temp_files import Need, NewFile, NoRoomError
-from ..._paths import Lease, leased_path
+from ..._cache.temp_files import NoRoomError
+from ..._paths import Lease, leased_path, links_to
 from ..._read.files import Use
 from ..._read.routing import Target
 from ..._runtime import current_runtime
@@ -145,20 +144,6 @@ def _is_changed_by(call: Callable[[], Any], paths: Any) -> bool:
     before = states()
     call()
     return states() != before
-
-
-@contextlib.contextmanager
-def links_to(copies: dict[str, str]) -> Iterator[str]:
-    """A temporary folder with a symlink to each copy, under these relative names."""
-
-    def link(copy: str, path: str) -> bool:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        os.symlink(copy, path)
-        return True
-
-    files = [NewFile(name, tuple, shortcut=partial(link, copy)) for name, copy in copies.items()]
-    with current_runtime().temp_files.folder(lambda: files, Need()) as folder:
-        yield folder
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._base.descriptor import Descriptor
-from ..._paths import Lease, leased_path
+from ..._paths import Lease, leased_path, links_to
 from ..._read.routing import Target, absolute
-from .calls import Call, links_to
+from .calls import Call
 
 _switch: Descriptor | None = None
 
