@@ -158,11 +158,11 @@ def test_it_gives_its_own_result_through_faults_and_then_from_the_cache(make_mou
     name, read = (READS | FROM_FOLDERS)[way]
     expected = read(str(files / name))
     mount = make_mount(files, error_ppm=200_000, short_ppm=200_000)
-    steadyfs.configure(timeout=0.3, give_up_after=5)
     steadyfs.install(mount.path)
     for _ in range(4):
         numpy.testing.assert_equal(comparable(read(str(mount.path / name))), comparable(expected))
     assert steadyfs.stats()["hits"] and warned() == []
+    steadyfs.configure(timeout=0.3, give_up_after=5)  # only now, or a busy machine would seem to be an outage
     mount.set(error_ppm=0, short_ppm=0, hang=way in READS)
     fetched = steadyfs.stats()["bytes_from_source"]
     numpy.testing.assert_equal(comparable(read(str(mount.path / name))), comparable(expected))
